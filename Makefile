@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+.PHONY: demo lab test quick lint benchmark
+
+demo: $(VENV)/.has-lab  ## Run the quickstart, print its results, and write it as HTML.
+	$(BIN)/tpukit demo --output build/quickstart.html
+
+lab: $(VENV)/.has-lab  ## Open the tutorials in JupyterLab.
+	$(BIN)/tpukit lab
+
+test: $(VENV)/.has-test  ## Everything. A process has one Keras backend, hence two runs.
+	$(PYTEST)
+	$(PYTEST) --keras tensorflow
+
+quick: $(VENV)/.has-test  ## The subset for daily use.
+	$(PYTEST) -m "not slow"
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.has-test  ## Takes a quiet machine.
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"tpukit needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+# Installs one extra of pyproject.toml. Compiling every file would double the time that it takes.
+.PRECIOUS: $(VENV)/.has-%
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@

@@ -1,0 +1,55 @@
+"""Connect, load, train, evaluate and profile on TPUs and GPUs, from a notebook.
+
+Names load at first use, so importing this package imports no framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tpukit import display
+from tpukit.errors import Error, Notice
+
+if TYPE_CHECKING:
+    from tpukit import data, models
+    from tpukit.runtime import connect, detect
+    from tpukit.tasks import Loss, Task
+    from tpukit.training import EarlyStopping, Run, fit
+
+__version__ = "0.1.0"
+__all__ = [
+    "EarlyStopping",
+    "Error",
+    "Loss",
+    "Notice",
+    "Run",
+    "Task",
+    "connect",
+    "data",
+    "detect",
+    "fit",
+    "models",
+]
+
+_HOMES = {
+    "connect": "runtime",
+    "detect": "runtime",
+    "Loss": "tasks",
+    "Task": "tasks",
+    "EarlyStopping": "training",
+    "Run": "training",
+    "fit": "training",
+}
+
+display.load_views = lambda: importlib.import_module("tpukit.widgets.views")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tpukit.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"tpukit.{name}")
+    raise AttributeError(f"module 'tpukit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

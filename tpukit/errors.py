@@ -1,0 +1,60 @@
+"""What tpukit raises, and how it warns."""
+
+import importlib
+import numbers
+import sys
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+from types import FrameType, ModuleType
+
+
+class Error(Exception):
+    """A refusal. The message says what tpukit got, why that fails and what to do next."""
+
+
+class Notice(UserWarning):
+    """The category of every warning that tpukit gives."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the nearest line of the user's own code."""
+    level = 2
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("tpukit", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Notice, stacklevel=level)
+
+
+def require(module: str, *, package: str, purpose: str) -> ModuleType:
+    """Import an optional module, or refuse with the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.split(".")[0]:
+            raise
+        raise Error(
+            f"{purpose} needs {package}, which is not installed. Run: pip install {package}"
+        ) from None
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped word, or nothing."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(str(word).lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[near[0]]!r}?" if near else ""
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse an option that is not one of its choices."""
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise Error(f"{name}={value!r} is not one of {listed}.{suggest(value, choices)}")
+
+
+def check_count(name: str, value: object, *, minimum: int = 1) -> int:
+    """Refuse an option that is not a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise Error(f"{name}={value!r} must be a whole number, {minimum} or more.")
+    return int(value)
