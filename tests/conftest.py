@@ -1,0 +1,108 @@
+"""The suite's process has eight simulated devices and one Keras backend, chosen by `--keras`."""
+
+import gc
+import os
+import runpy
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+GUARD = Path(__file__).parent / "guard"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--keras", choices=["jax", "tensorflow"], default="jax")
+
+
+def pytest_configure(config):
+    runpy.run_path(str(GUARD / "sitecustomize.py"))
+    cache = tempfile.mkdtemp(prefix="tpukit-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ.update(
+        PYTHONPATH=os.pathsep.join([str(GUARD), str(GUARD.parents[1])]),
+        TPUKIT_CACHE=cache,
+        TPUKIT_DISPLAY="off",
+        TPU_SKIP_MDS_QUERY="1",
+        GCE_METADATA_HOST="127.0.0.1:9",
+        GCE_METADATA_IP="127.0.0.1:9",
+        KERAS_BACKEND=config.getoption("--keras"),
+        # Many tests compile the same small programs.
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        TF_CPP_MIN_LOG_LEVEL="2",
+        NO_PROXY="127.0.0.1,localhost",
+    )
+    config.addinivalue_line("markers", "keras(*backends): needs Keras on one of these backends")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With `--keras tensorflow`, only what needs that backend runs; otherwise all the rest."""
+    backend = config.getoption("--keras")
+
+    def wanted(item):
+        marker = item.get_closest_marker("keras")
+        return backend in marker.args if marker else backend == "jax"
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("TPUKIT_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def runtimes(request):
+    """A runtime on eight devices and one on the first of them, in the suite's framework."""
+    import tpukit as tk
+    from tpukit.runtime import connection
+
+    framework = request.config.getoption("--keras")
+    found = {}
+    for count in (8, 1):
+        connection._live.clear()
+        found[count] = tk.connect("cpu", framework=framework, devices=count)
+    gc.freeze()  # Collections need not walk the frameworks again and again.
+    return found
+
+
+@pytest.fixture(autouse=True)
+def devices(request, runtimes, monkeypatch):
+    """How many devices the test is connected to: one, unless it is parametrised otherwise."""
+    from tpukit.runtime import connection
+
+    runtime = runtimes[getattr(request, "param", 1)]
+    monkeypatch.setattr(connection, "_live", {runtime.framework: runtime})
+    yield len(runtime.devices)
+    if run := sys.modules.get("tpukit.training.run"):
+        run.Run.unfinished = None
+
+
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def pretend_chip(devices):
+    """Make `precision="auto"` see another chip, while the CPU does the work."""
+    from dataclasses import replace
+
+    from tpukit.hardware import find_chip
+    from tpukit.runtime import connection
+
+    def pretend(name):
+        for framework, runtime in connection._live.items():
+            connection._live[framework] = replace(runtime, precision=find_chip(name).precision)
+
+    return pretend

@@ -1,0 +1,172 @@
+"""`connect`: decide what to start, refuse what would go wrong, and remember what is live."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tpukit import display
+from tpukit.display import Problem
+from tpukit.errors import Error, check_choice, check_count, warn
+from tpukit.runtime import host as hosts
+from tpukit.runtime import jax_runtime, tensorflow_runtime
+from tpukit.runtime.cluster import Cluster
+from tpukit.runtime.detection import on_cpu, survey
+from tpukit.runtime.packages import keras_backend, keras_problems
+from tpukit.runtime.platforms import TITLES, how_to_get_accelerator
+from tpukit.runtime.records import Environment, Runtime
+
+_live: dict[str, Runtime] = {}
+"""By framework; the last one connected comes last."""
+
+
+def connect(
+    accelerator: str = "auto",
+    *,
+    framework: str | None = None,
+    devices: int | None = None,
+    mesh: Mapping[str, int] | Any | None = None,
+    timeout_seconds: float = 300,
+) -> Runtime:
+    """Start JAX or TensorFlow on this machine's accelerator, and show what was found.
+
+    It is safe to call again: what a later call omits stays as it is.
+
+    Args:
+        accelerator: "auto", "tpu", "gpu" or "cpu". "auto" refuses, rather than use the CPU, when
+            an accelerator is present and cannot be used.
+        framework: "jax" or "tensorflow". The default is JAX, unless Keras is already running on
+            TensorFlow, Flax is not imported and there is no TPU.
+        devices: How many devices of each host to use. On a CPU, how many to simulate.
+        mesh: For JAX, axis sizes such as `{"data": -1, "model": 2}`, or a `jax.sharding.Mesh`.
+        timeout_seconds: How long to wait for the TPU and the other hosts.
+    """
+    check_choice("accelerator", accelerator, ("auto", "tpu", "gpu", "cpu"))
+    if framework is not None:
+        check_choice("framework", framework, ("jax", "tensorflow"))
+    if devices is not None:
+        devices = check_count("devices", devices)
+    host = hosts.this_host()
+    latest = next(reversed(_live.values()), None)
+    framework = framework or (latest.framework if latest else "jax" if mesh is not None else None)
+    if mesh is not None and framework != "jax":
+        raise Error('mesh= is for JAX. Leave it out, or pass framework="jax".')
+
+    if framework in _live:
+        runtime = _reconnect(_live[framework], host, accelerator, devices, mesh)
+    else:
+        if latest is not None and accelerator in ("auto", latest.accelerator):
+            # The second framework follows the first.
+            accelerator = latest.accelerator
+            devices = devices or (_local_count(latest) if accelerator == "cpu" else None)
+        runtime = _start(host, accelerator, framework, devices, mesh, timeout_seconds)
+    _live.pop(runtime.framework, None)
+    _live[runtime.framework] = runtime
+    if display.mode() == "off":
+        for problem in runtime.problems:
+            if problem.severity == "warning":
+                warn(str(problem))
+    display.load_views().announce(runtime)
+    return runtime
+
+
+def live_runtime(framework: str | None = None) -> Runtime:
+    """The runtime of this framework, or the latest one. It connects if nobody has."""
+    if framework is None and _live:
+        return next(reversed(_live.values()))
+    return _live[framework] if framework in _live else connect(framework=framework)
+
+
+def _local_count(runtime: Runtime) -> int:
+    return len(runtime.devices) // runtime.hosts
+
+
+def _reconnect(
+    live: Runtime, host: hosts.Host, accelerator: str, devices: int | None, mesh: Any
+) -> Runtime:
+    count = _local_count(live)
+    if accelerator not in ("auto", live.accelerator) or devices not in (None, count):
+        raise Error(
+            f"{live.framework} is already running on {live.device_name}, and cannot change its "
+            "devices. Restart the kernel, and make this connect() call first."
+        )
+    problems = [problem for problem in live.problems if problem.code != "keras-backend"]
+    live = replace(live, problems=(*problems, *keras_problems(host)))
+    return live if mesh is None else replace(live, mesh=jax_runtime.make_mesh(live.devices, mesh))
+
+
+def _start(
+    host: hosts.Host,
+    accelerator: str,
+    framework: str | None,
+    devices: int | None,
+    mesh: Any,
+    timeout_seconds: float,
+) -> Runtime:
+    found = survey(host, metadata_seconds=5)
+    if framework is None:
+        uses_tensorflow = keras_backend() == "tensorflow" and "flax" not in sys.modules
+        wants_jax = found.accelerator == "tpu" or host.variable("KERAS_BACKEND") == "jax"
+        framework = "tensorflow" if uses_tensorflow and not wants_jax else "jax"
+    found = _choose(found, accelerator, framework)
+    if found.hosts > 1:
+        _check_can_join(found, framework)
+
+    if framework == "tensorflow":
+        if keras_backend() is None:
+            os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+        jax_runtime.stand_aside(found.accelerator, devices)
+        return tensorflow_runtime.start(found, devices)
+    if "tensorflow" not in _live:
+        late = tensorflow_runtime.stand_aside(found.accelerator, devices)
+        found = replace(found, problems=(*found.problems, *late))
+    runtime = jax_runtime.start(host, found, devices, mesh, timeout_seconds)
+    if keras_backend() is None:  # So that a later `import keras` runs where JAX does.
+        os.environ.setdefault("KERAS_BACKEND", "jax")
+    return runtime
+
+
+def _choose(found: Environment, accelerator: str, framework: str) -> Environment:
+    """What to start on, or a refusal. The CPU is never a silent second best."""
+    if accelerator == "cpu":
+        kept = [problem for problem in found.problems if problem.code == "keras-backend"]
+        if found.accelerator != "cpu":
+            message = f"This machine's {found.chip} is left unused, as you asked."
+            fix = "To use it, restart the kernel and call connect()."
+            kept.append(Problem("accelerator-unused", "note", message, fix))
+        cluster = Cluster() if found.accelerator == "tpu" else found.cluster
+        return replace(on_cpu(found), problems=tuple(kept), cluster=cluster)
+
+    problems = [problem for problem in found.problems if problem.framework in (None, framework)]
+    if errors := [problem for problem in problems if problem.severity == "error"]:
+        lines = [*map(str, errors), 'To train on the CPU anyway, call tk.connect("cpu").']
+        raise Error("\n".join(lines))
+    if accelerator not in ("auto", found.accelerator):
+        has = "no accelerator" if found.accelerator == "cpu" else f"a {found.chip}"
+        causes = [str(problem) for problem in problems if problem.code.startswith(accelerator)]
+        raise Error(
+            f"You asked for a {accelerator.upper()}, but there is {has} on "
+            f"{TITLES[found.platform]}. "
+            + (" ".join(causes) or how_to_get_accelerator(found.platform))
+        )
+    return replace(found, problems=tuple(problems))
+
+
+def _check_can_join(found: Environment, framework: str) -> None:
+    if framework == "tensorflow":
+        raise Error(
+            f"This job has {found.hosts} hosts, and tpukit runs TensorFlow on one host only. "
+            "Use Keras on JAX: set KERAS_BACKEND=jax before importing keras."
+        )
+    if display.in_notebook():
+        command = (
+            "srun python train.py"
+            if found.platform == "slurm"
+            else 'gcloud compute tpus tpu-vm ssh NAME --worker=all --command="python train.py"'
+        )
+        raise Error(
+            f"This notebook runs on one of {found.hosts} hosts, and JAX would wait forever for "
+            f"the others. Put the code in a script and launch it on every host:\n  {command}\n"
+            'To try things on this host alone, call tk.connect("cpu").'
+        )

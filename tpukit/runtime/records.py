@@ -1,0 +1,104 @@
+"""What `detect` and `connect` return."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tpukit.display import Card, Displayable, Problem, format_bytes, format_count
+from tpukit.hardware import find_chip
+from tpukit.runtime.cluster import Cluster
+from tpukit.runtime.platforms import TITLES
+
+
+@dataclass(frozen=True)
+class Environment(Displayable):
+    """What this machine has. See `detect`."""
+
+    platform: str
+    accelerator: str
+    chip: str | None
+    chips: int
+    """On this host; 0 without an accelerator."""
+    memory_bytes: int | None
+    """Of one chip, or of the host without an accelerator."""
+    precision: str
+    cpu_cores: int
+    cluster: Cluster
+    versions: dict[str, str] = field(hash=False)
+    problems: tuple[Problem, ...]
+
+    @property
+    def hosts(self) -> int:
+        return self.cluster.hosts
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of one chip, in `precision`; None for a chip that tpukit does not know."""
+        known = find_chip(self.chip)
+        return known.peak_flops if known else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as `tpukit doctor --json` prints them."""
+        return asdict(self) | {"hosts": self.hosts, "peak_flops": self.peak_flops}
+
+    def card(self) -> Card:
+        memory = format_bytes(self.memory_bytes)
+        if self.accelerator == "cpu":
+            title, chips = "CPU", f"no accelerator; {format_count(self.cpu_cores, 'CPU core')}"
+        else:
+            title = f"TPU {self.chip}" if self.accelerator == "tpu" else f"{self.chip} GPU"
+            chips = f"{self.chips * self.hosts:,} × {self.chip}"
+            chips += f" ({self.cluster.slice_name})" if self.cluster.slice_name else ""
+            memory += " a chip" if self.memory_bytes else ""
+        if self.hosts > 1:
+            chips += f"; host {self.cluster.index} of {self.hosts}"
+        peak = f"{self.peak_flops / 1e12:,.0f} TFLOP/s a chip" if self.peak_flops else "unknown"
+        scaling = " with loss scaling" if self.precision == "float16" else ""
+        rows = (
+            ("Chips", chips),
+            ("Memory", memory),
+            ("Peak rate", peak),
+            ("Precision", self.precision + scaling),
+            ("Versions", ", ".join(f"{name} {number}" for name, number in self.versions.items())),
+        )
+        return Card(f"{title} on {TITLES[self.platform]}", rows, self.problems)
+
+
+@dataclass(frozen=True)
+class Runtime(Environment):
+    """A framework, started on its devices. The other fields describe what it really uses."""
+
+    framework: str
+    devices: tuple[Any, ...] = field(repr=False)
+    """Those of all hosts: JAX devices, or TensorFlow's device names."""
+    mesh: Any = None
+    """The `jax.sharding.Mesh`, whose "data" axis divides each batch."""
+    strategy: Any = None
+    """The `tf.distribute.Strategy`."""
+
+    @property
+    def replicas(self) -> int:
+        """Into how many parts each batch is divided."""
+        return len(self.devices) if self.mesh is None else int(self.mesh.shape["data"])
+
+    @property
+    def device_name(self) -> str:
+        """Such as "8 × TPU v5e" or "CPU"."""
+        name = {"cpu": "CPU", "tpu": f"TPU {self.chip}"}.get(self.accelerator, str(self.chip))
+        return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = Environment(**{name: getattr(self, name) for name in Environment.__annotations__})
+        return plain.to_dict() | {"framework": self.framework, "devices": len(self.devices)}
+
+    def card(self) -> Card:
+        base = super().card()
+        simulated = self.accelerator == "cpu" and len(self.devices) > self.hosts
+        devices = format_count(len(self.devices), "simulated device" if simulated else "device")
+        if self.mesh is not None:
+            axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
+            started = f"JAX on {devices}, mesh {axes}"
+        elif len(self.devices) > 1:
+            started = f"TensorFlow on {devices}, {type(self.strategy).__name__}"
+        else:
+            started = f"TensorFlow on {devices}"
+        return Card(f"Connected: {base.title}", (("Running", started), *base.rows), base.problems)
