@@ -1,0 +1,147 @@
+import os
+import random
+import signal
+import threading
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tpukit as tk
+from tests.support import blobs, on_eight, steps_of, values
+from tpukit.data.order import EndlessOrder
+from tpukit.profiling.profile import Profile, divide_step
+
+
+@partial(jax.jit, donate_argnums=0)
+def step(state, batch):
+    return state + 1, {"loss": batch["x"].sum() * 1.0}
+
+
+@on_eight
+def test_a_loop_of_your_own_gets_fits_batches_on_every_device():
+    state = jnp.zeros(4)
+    with tk.Run(seed=2) as run:
+        for total in (5, 9):  # The second call goes on from the first.
+            for batch in run.batches(np.arange(20), batch_size=8, steps=total):
+                assert len(batch["x"].sharding.device_set) == 8
+                state, metrics = step(state, batch)
+                run.record(metrics, state=state)
+    assert (run.status, run.step, run.model.tolist()) == ("finished", 9, [9] * 4)
+    assert values(run) == EndlessOrder(20, 2).between(0, 72).reshape(9, 8).sum(1).tolist()
+
+    profile = run.profile(step, state, batch)
+    assert (state.tolist(), profile.compile_seconds > 0, profile.steps) == ([9] * 4, True, 9)
+
+
+def test_recording_less_or_more_than_once_a_step():
+    with tk.Run() as run:
+        for number, _ in enumerate(run.batches(blobs(), steps=6), 1):
+            if number % 3 == 0:
+                run.record({"loss": 1.0})
+                run.record({"val_loss": np.float32(2)})
+        run.record({"loss": 3})
+    assert (steps_of(run), steps_of(run, "val_loss")) == ([3, 6, 7], [3, 6])
+
+
+def test_nan_stops_the_loop_and_names_the_step():
+    def loop():
+        with tk.Run() as run:
+            for number in range(1, 1000):
+                run.record({"d_loss": jnp.float32(np.nan if number >= 5 else 1)})
+
+    with pytest.raises(tk.Error, match="d_loss became NaN at step 5"):
+        loop()
+    assert (tk.Run.unfinished.status, steps_of(tk.Run.unfinished, "d_loss")) == (
+        "failed",
+        [1, 2, 3, 4],
+    )
+
+
+def test_forty_interrupts_never_lose_a_donated_state(interruptible):
+    def loop(timer):
+        nonlocal state
+        with tk.Run() as run:
+            for batch in run.batches(np.arange(64), steps=100_000):
+                if run.step == 1:
+                    timer.start()
+                new, metrics = step(state, batch)
+                time.sleep(0.001)  # The old state is gone, and the new one is not yet in hand.
+                state = new
+                run.record(metrics, state=state)
+
+    delays = random.Random(0)
+    for _ in range(40):
+        state = jnp.zeros(4)
+        with pytest.raises(KeyboardInterrupt):
+            loop(threading.Timer(delays.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGINT)))
+        assert state.tolist() == [tk.Run.unfinished.step] * 4
+
+
+def test_a_second_interrupt_does_not_wait(interruptible):
+    reached = []
+
+    def loop():
+        with tk.Run() as run:
+            for _ in run.batches(blobs()):
+                for count in range(3):
+                    signal.raise_signal(signal.SIGINT)
+                    reached.append(count)
+
+    with pytest.raises(KeyboardInterrupt):
+        loop()
+    assert reached == [0]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_misuse_is_explained():
+    with pytest.raises(tk.Error, match="inside `with"):
+        tk.Run().record({"loss": 1})
+    with tk.Run() as run:
+        for metrics, message in (1.0, "takes a dict"), ({"loss": np.ones(3)}, r"shape \(3,\)"):
+            with pytest.raises(tk.Error, match=message):
+                run.record(metrics)
+        assert run.step == 0
+        run.record({"loss": 1})
+    with pytest.raises(tk.Error, match="Only a run from tk.fit"):
+        run.evaluate(blobs())
+    with pytest.raises(tk.Error, match=r"run.profile\(step"):
+        run.profile()
+    with pytest.raises(tk.Error, match="Make a new"), run:
+        pass
+
+
+def test_a_slow_loader_is_named_by_the_profile():
+    def slowly(example):
+        time.sleep(0.004)
+        return example
+
+    data = tk.data.arrays(*blobs())
+    profile = tk.fit(tk.models.mlp(data), data.map(slowly), steps=40, batch_size=8).profile()
+    assert profile.bottleneck == "input"
+    assert "waits for data" in str(profile)
+
+
+@pytest.mark.parametrize(
+    ("device", "waited", "shapes", "verdict"),
+    [
+        (0.9, 0.8, 1, "compute"),
+        (0.2, 0.7, 1, "input"),
+        (0.2, 0.1, 1, "host"),
+        (0.9, 0, 20, "recompilation"),
+    ],
+)
+def test_verdicts(device, waited, shapes, verdict):
+    profile = Profile(
+        device="CPU",
+        steps=10,
+        batch_size=8,
+        compile_seconds=2.0 * shapes,
+        compilations=shapes,
+        validation_seconds=0,
+        **divide_step(1.0, device, waited),
+    )
+    assert profile.bottleneck == verdict

@@ -1,0 +1,58 @@
+"""How much work a JAX function does, counted from its jaxpr with loops multiplied out."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0
+    """Of matrix products and convolutions alone, as in model FLOPs utilisation."""
+    elements: float = 0
+    """Written by all other operations."""
+    convolutions: bool = False
+    bounded: bool = True
+    """False if a loop's length depends on the data; its body is then counted once."""
+
+
+def count_work(jaxpr: Any) -> Work:
+    parts = [_equation_work(equation) for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns]
+    return _total(parts, 1)
+
+
+def _total(parts: list[Work], repeats: int, *, bounded: bool = True) -> Work:
+    return Work(
+        repeats * sum(part.flops for part in parts),
+        repeats * sum(part.elements for part in parts),
+        any(part.convolutions for part in parts),
+        bounded and all(part.bounded for part in parts),
+    )
+
+
+def _equation_work(equation: Any) -> Work:
+    name, params = equation.primitive.name, equation.params
+    written = sum(math.prod(getattr(value.aval, "shape", ())) for value in equation.outvars)
+    if name == "dot_general":
+        (contracted, _), _ = params["dimension_numbers"]
+        left = equation.invars[0].aval.shape
+        return Work(flops=2 * written * math.prod(left[axis] for axis in contracted))
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval.shape
+        taps = math.prod(kernel) / kernel[params["dimension_numbers"].rhs_spec[0]]
+        # A dilated input, as in the gradient of a strided convolution, is mostly zeros.
+        return Work(2 * written * taps / math.prod(params["lhs_dilation"]), convolutions=True)
+    inner = [count_work(jaxpr) for jaxpr in _inner_jaxprs(params)]
+    if not inner:
+        return Work(elements=written)
+    if name == "cond":
+        inner = [max(inner, key=lambda work: (work.convolutions, work.flops))]
+    return _total(inner, params["length"] if name == "scan" else 1, bounded=name != "while")
+
+
+def _inner_jaxprs(params: dict[str, Any]) -> Iterator[Any]:
+    for value in params.values():
+        for item in value if isinstance(value, tuple | list) else [value]:
+            if hasattr(item, "eqns"):
+                yield item

@@ -1,0 +1,119 @@
+"""From what the user calls a model to an engine. A framework is imported only if it is in use."""
+
+import importlib
+import inspect
+import sys
+from dataclasses import replace
+from typing import Any
+
+from tpukit.data.batch import Batch
+from tpukit.errors import Error, warn
+from tpukit.runtime import Runtime, live_runtime
+from tpukit.runtime.packages import keras_backend
+from tpukit.tasks.engine import Engine
+from tpukit.tasks.task import Recipe, Task
+
+_FRAMEWORKS = {"flax_nnx": "jax", "keras_jax": "jax", "keras_tensorflow": "tensorflow"}
+
+
+def resolve(model: Any, recipe: Recipe) -> tuple[Any, Recipe, Runtime]:
+    """The model as an instance or a task, and the runtime that it trains on."""
+    if isinstance(model, Task):
+        return model, recipe, live_runtime(model.framework)
+    if _adapter_name(type(model)) is None:
+        model, fresh = _create(model, recipe)
+        recipe = replace(recipe, from_factory=fresh)
+    return model, recipe, live_runtime(_FRAMEWORKS[_known_adapter(type(model))])
+
+
+def start(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels: bool) -> Engine:
+    """An engine that holds the model's state. `sample` is a batch as the model gets it."""
+    if isinstance(model, Task):
+        for option in ("optimizer", "learning_rate", "loss", "precision", "accumulate"):
+            if getattr(recipe, option) != getattr(Recipe, option):
+                raise Error(
+                    f"A Task has its own step, so {option}= would be ignored. Leave it out."
+                )
+        task = model
+    else:
+        name = _known_adapter(type(model))
+        task = _module(name).make_task(model, sample, recipe, runtime)
+        if pixels and name.startswith("keras"):
+            _module("keras_model").warn_if_rescaled_twice(model)
+    if task.framework == "tensorflow":
+        return _module("tensorflow_engine").TensorFlowEngine(task, runtime, recipe)
+    return _module("jax_engine").JaxEngine(task, runtime, recipe)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"tpukit.tasks.{name}")
+
+
+def _adapter_name(kind: type) -> str | None:
+    keras, nnx = sys.modules.get("keras"), sys.modules.get("flax.nnx")
+    if keras and issubclass(kind, keras.Model):
+        if (name := f"keras_{keras_backend()}") not in _FRAMEWORKS:
+            raise Error(
+                f"Keras is running on {keras_backend()!r}, and tpukit trains it on JAX or "
+                "TensorFlow. Restart the kernel, and set KERAS_BACKEND=jax before importing it."
+            )
+        return name
+    return "flax_nnx" if nnx and issubclass(kind, nnx.Module) else None
+
+
+def _known_adapter(kind: type) -> str:
+    if name := _adapter_name(kind):
+        return name
+    raise Error(
+        f"A {kind.__module__.split('.')[0]}.{kind.__name__} is not a model that fit can train. "
+        "Give a flax.nnx.Module, a keras.Model, a function without arguments that makes one, or a "
+        "tk.Task. Anything else can train in a loop of your own, with tk.Run."
+    )
+
+
+def _is_factory(model: Any) -> bool:
+    if not callable(model) or hasattr(model, "parameters") or hasattr(model, "apply"):
+        return False  # PyTorch and Linen modules are callable too.
+    try:
+        inspect.signature(model).bind()
+    except TypeError as error:
+        raise Error(
+            f"A model factory takes no arguments, and this one is {error}. "
+            "Wrap it, as in: lambda: tk.models.cnn(train)"
+        ) from None
+    except ValueError:  # A built-in, with no signature to read.
+        return False
+    return True
+
+
+def _create(factory: Any, recipe: Recipe) -> tuple[Any, bool]:
+    """A factory's model with its weights made in their places, and whether they are surely new.
+
+    That takes another way for each framework, and only a call tells which. So the first call is
+    traced, and makes no JAX array; for a Keras model, there is a second.
+    """
+    if not _is_factory(factory):
+        _known_adapter(type(factory))
+    if live_runtime().framework == "tensorflow":
+        model = _module("keras_tensorflow").create(factory, recipe, live_runtime())
+        if _known_adapter(type(model)) != "flax_nnx":
+            return model, False
+
+    import jax
+
+    placement = _module("placement").Placement(live_runtime("jax").mesh, recipe.sharding == "fsdp")
+    try:
+        made = _module("flax_nnx").create_sharded(factory, placement)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        made = factory()  # It reads the values of its own weights, which a trace does not have.
+        if _known_adapter(type(made)) == "flax_nnx":
+            if placement.fsdp:
+                warn(
+                    f"The factory cannot be traced ({type(error).__name__}), so the model was made "
+                    "whole on one device and sharded after. Use only jax.numpy on its weights."
+                )
+            return made, False
+    if (name := _known_adapter(type(made))) == "flax_nnx":
+        return made, True
+    model = _module(name).create(factory, recipe, live_runtime(_FRAMEWORKS[name]))
+    return model, not {id(weight) for weight in made.weights} & set(map(id, model.weights))

@@ -1,0 +1,86 @@
+"""What the loop asks of an engine. An engine owns a task's state and runs blocks of steps."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from tpukit.data.batch import Batch
+from tpukit.runtime import Runtime
+from tpukit.tasks.task import Task
+
+FED_BLOCK_STEPS = 16
+"""The longest block whose batches the host must read first; a slow loader would stall longer."""
+_FED_BLOCK_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The metrics of a block, perhaps still being computed."""
+
+    names: tuple[str, ...]
+    table: Any
+    """One row a step of the block."""
+    sound: Any
+    """If false, a step was not finite, and this block and all after it have changed nothing."""
+
+
+class Engine(Protocol):
+    task: Task
+    runtime: Runtime
+
+    def plan(self, sample: Batch, *, pixels: bool, data_bytes: int | None) -> tuple[int, bool]:
+        """The steps to fuse in a block, and whether to `keep` data of this size on the devices."""
+
+    def keep(self, examples: Batch | None) -> None:
+        """Hold all examples on the devices, so that blocks are of row numbers. None lets go."""
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        """Those rows of each batch that this host must read."""
+
+    def stage(self, block: Batch, batch_size: int) -> Any:
+        """Send steps x local rows to the devices. Called from the prefetch thread."""
+
+    def compile(self, staged: Any) -> bool:
+        """Prepare for a block of this shape; false if it was prepared before."""
+
+    def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
+        """Start these steps of a block that follows step `before`. May return before they end."""
+
+    def rearm(self) -> None:
+        """Let blocks change the state again, after one that was not sound."""
+
+    def snapshot(self) -> Any:
+        """A copy of the state that later steps leave alone."""
+
+    def restore(self, snapshot: Any) -> None: ...
+
+    def scratch(self) -> AbstractContextManager[None]:
+        """A context in which steps train a copy of the state."""
+
+    def evaluate(self, batches: Iterable[Batch], batch_size: int) -> dict[str, float]: ...
+
+    def predict(self, batch: Batch, batch_size: int) -> Any:
+        """NumPy outputs for a batch of at most `batch_size` rows."""
+
+    def finalize(self) -> None: ...
+
+    def export(self) -> Any:
+        """The model with the current state in it."""
+
+
+def fed_block_steps(sample: Batch) -> int:
+    """The longest block of such batches to read ahead and send at once."""
+    batch_bytes = sum(value.nbytes for value in sample.values())
+    return power_of_two_below(min(FED_BLOCK_STEPS, _FED_BLOCK_BYTES / max(batch_bytes, 1)))
+
+
+def power_of_two_below(limit: float) -> int:
+    return 1 << (max(1, int(limit)).bit_length() - 1)
+
+
+def is_loss(name: str) -> bool:
+    """Whether training must stop when this metric is not finite."""
+    return "loss" in name.lower() and not name.startswith("val_")

@@ -1,0 +1,302 @@
+"""Flax NNX models as tasks. Every use of the NNX graph API is in this file."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from tpukit.data.batch import Batch, model_inputs
+from tpukit.errors import Error, warn
+from tpukit.runtime import Runtime
+from tpukit.tasks import losses
+from tpukit.tasks.jax_steps import accumulate, all_finite, select
+from tpukit.tasks.labels import check_range
+from tpukit.tasks.placement import Placement
+from tpukit.tasks.task import Recipe, Step, Task
+
+_MATRIX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
+_FIRST_LOSS_SCALE = 2.0**15
+_GOOD_STEPS_TO_GROW = 2000
+
+
+def mesh_context(placement: Placement) -> AbstractContextManager[Any]:
+    """Layers with sharding annotations need a mesh in context, which only such meshes get."""
+    return jax.set_mesh(placement.mesh) if len(placement.mesh.axis_names) > 1 else nullcontext()
+
+
+def create_sharded(factory: Callable[[], Any], placement: Placement) -> Any:
+    """Call a factory so that no device ever holds more than its part of the weights.
+
+    If the factory makes something other than an NNX module, this gives that thing, whose
+    arrays are mere placeholders.
+    """
+    made: list[Any] = []
+
+    def traced() -> Any:
+        model = factory()
+        if not isinstance(model, nnx.Module):
+            made.append(model)
+            return None
+        graph, variables = nnx.split(model)
+        made.append(graph)
+        return variables
+
+    with mesh_context(placement):
+        jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
+        if shapes is None:
+            return made[0]
+        create = jax.jit(
+            # Copied, or an array that the factory closed over might come out as itself.
+            lambda constants: list(map(jnp.copy, jax.core.eval_jaxpr(jaxpr.jaxpr, constants))),
+            out_shardings=jax.tree.leaves(_shardings(shapes, placement)),
+        )
+        leaves = create(jaxpr.consts)
+    return nnx.merge(made[0], jax.tree.unflatten(jax.tree.structure(shapes), leaves))
+
+
+def _shardings(variables: Any, placement: Placement) -> Any:
+    """A variable's own annotation wins over the placement's rule."""
+    specs = jax.tree.leaves(
+        nnx.get_partition_spec(variables),
+        is_leaf=lambda node: node is None or isinstance(node, jax.sharding.PartitionSpec),
+    )
+    leaves, structure = jax.tree.flatten(variables)
+    shardings = [
+        placement.along(*spec) if spec and any(spec) else placement.for_array(leaf)
+        for leaf, spec in zip(leaves, specs, strict=True)
+    ]
+    return jax.tree.unflatten(structure, shardings)
+
+
+def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Task:
+    placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
+    _, *parts = _split(model)
+    if not jax.tree.leaves(parts[0]):
+        raise Error(f"{type(model).__name__} has no nnx.Param, so there is nothing to train.")
+    steps = _Steps(
+        train_graph=_graph(model, "train", "float32"),
+        test_graph=_graph(model, "eval", "float32"),
+        optimizer=_optimizer(recipe),
+        loss=recipe.loss,
+        parts=recipe.accumulate,
+        placement=placement,
+    )
+    variables = dict(zip(("params", "random", "other"), parts, strict=True))
+    steps, described = _with_loss(steps, variables, sample)
+    steps = _with_precision(steps, model, variables, sample, recipe.precision, runtime.precision)
+    return Task(
+        init=partial(steps.init, model),
+        train_step=steps.train,
+        test_step=steps.test,
+        export=partial(_write_back, model),
+        precision=steps.precision,
+        **described,
+    )
+
+
+def _split(model: Any) -> tuple[Any, ...]:
+    return nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+
+def _write_back(model: Any, state: dict[str, Any]) -> Any:
+    nnx.update(model, state["params"], state["random"], state["other"])
+    return model
+
+
+def _graph(model: Any, mode: str, precision: str) -> Any:
+    """The model's structure in a mode and precision. The user's instance keeps its own."""
+    copy = nnx.clone(model)
+    getattr(copy, mode)()
+    if precision != "float32":
+        for layer in _matrix_layers(copy):
+            layer.dtype = layer.dtype or jnp.dtype(precision)
+    return _split(copy)[0]
+
+
+def _matrix_layers(model: Any) -> list[Any]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, _MATRIX_LAYERS)]
+
+
+def _optimizer(recipe: Recipe) -> Any:
+    if recipe.optimizer is None:
+        rate = 1e-3 if recipe.learning_rate is None else recipe.learning_rate
+        return optax.with_extra_args_support(optax.adam(rate))
+    if not isinstance(recipe.optimizer, optax.GradientTransformation):
+        raise Error(
+            f"optimizer={recipe.optimizer!r:.80} is not an Optax transformation, which a Flax "
+            "model needs. Pass one such as optax.adamw(1e-3)."
+        )
+    return optax.with_extra_args_support(recipe.optimizer)
+
+
+def _with_loss(
+    steps: "_Steps", variables: dict[str, Any], sample: Batch
+) -> tuple["_Steps", dict[str, Any]]:
+    """Settle the loss, and the task's fields that describe the model's outputs."""
+    labels = sample.get("y")
+    if steps.loss is not None and not callable(steps.loss):
+        raise Error(f"loss={steps.loss!r} must be a function loss(model, batch) for a Flax model.")
+    if steps.loss is None and labels is None:
+        raise Error('The data has no labels ("y") for the default loss. Add them, or pass loss=.')
+    try:
+        outputs = jax.eval_shape(steps.predict, variables, sample)
+    except Exception as error:
+        if steps.loss is None:
+            shapes = jax.tree.map(jnp.shape, model_inputs(sample))
+            error.add_note(f"This came from calling the model on a batch of shape {shapes}.")
+            raise
+        outputs = None  # The user's loss calls it some other way; `predict` will show this error.
+
+    described: dict[str, Any] = {"predict_step": steps.predict}
+    if labels is not None and hasattr(outputs, "shape"):
+        described["outputs"] = "numbers" if labels.dtype.kind == "f" else "logits"
+    if steps.loss is not None:
+        return steps, described
+    if described.get("outputs") == "logits":
+        count = 1 if outputs.shape == labels.shape else outputs.shape[-1]  # type: ignore[union-attr]
+        described["check_labels"] = partial(check_range, outputs=count)
+    score = losses.default_loss(outputs, labels)
+    return replace(
+        steps, loss=lambda model, batch: score(model(model_inputs(batch)), batch)
+    ), described
+
+
+def _with_precision(
+    steps: "_Steps", model: Any, variables: dict[str, Any], sample: Batch, asked: str, chips: str
+) -> "_Steps":
+    """Run the matrix layers that have no `dtype` of their own in half precision."""
+    precision = chips if asked == "auto" else asked
+    layers = _matrix_layers(model)
+    own = {jnp.dtype(layer.dtype).name for layer in layers if layer.dtype} & {"float16", "bfloat16"}
+    if own and (asked == "auto" or precision == "float32"):
+        return replace(steps, precision=max(own))  # The author has chosen, layer by layer.
+    if precision == "float32":
+        return steps
+    half = replace(steps, train_graph=_graph(model, "train", precision), precision=precision)
+    if not own and all(layer.dtype for layer in layers):
+        why = "it has no Linear, Conv or Einsum layer with dtype=None"
+    else:
+        try:
+            jax.eval_shape(half.score, variables, sample, jax.random.key(0))
+        except TypeError as error:
+            jax.eval_shape(steps.score, variables, sample, jax.random.key(0))
+            why = str(error).strip().splitlines()[0]
+        else:
+            return half
+    if asked != "auto":
+        raise Error(f'This model cannot train in {precision}: {why}. Pass precision="float32".')
+    warn(f"This model trains in float32, as it cannot use {precision}: {why}.")
+    return steps
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Pure functions of the state. No array is held here, so a traceback pins none."""
+
+    train_graph: Any
+    test_graph: Any
+    optimizer: Any
+    loss: Any
+    parts: int
+    placement: Placement
+    precision: str = "float32"
+
+    def init(self, model: Any) -> dict[str, Any]:
+        _, params, random, other = _split(model)
+        shardings = _shardings(params, self.placement)
+        params = jax.tree.map(self.placement.put, params, shardings)
+        by_shape = {leaf.shape: leaf.sharding for leaf in jax.tree.leaves(params)}
+        slots = jax.tree.map(
+            lambda slot: by_shape.get(slot.shape) or self.placement.for_shape(slot.shape),
+            jax.eval_shape(self.optimizer.init, params),
+        )
+        optimizer = jax.jit(self.optimizer.init, out_shardings=slots)(params)
+        state = {"params": params, "random": random, "other": other, "optimizer": optimizer}
+        if self.precision == "float16":
+            state |= {"loss_scale": jnp.float32(_FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}
+        return state
+
+    def test(self, state: dict[str, Any], batch: Batch) -> Any:
+        return self.loss(_merge(self.test_graph, state), batch)
+
+    def predict(self, state: dict[str, Any], batch: Batch) -> Any:
+        return _merge(self.test_graph, state)(model_inputs(batch))
+
+    def score(self, state: dict[str, Any], batch: Batch, key: Any) -> tuple[losses.Sums, Any]:
+        """The loss in training mode, and the variables that computing it changed."""
+        model = _merge(self.train_graph, state | {"random": _reseed(state["random"], key)})
+        totals = losses.sums(self.loss(model, batch), batch)
+        # By path, since a model may also sow variables that the state does not have.
+        after = dict(jax.tree.leaves_with_path(_split(model)[3]))
+        return totals, jax.tree.map_with_path(after.get, state["other"])
+
+    def train(self, state: dict[str, Any], batch: Batch, step: Step) -> tuple[Any, dict[str, Any]]:
+        params, scale = state["params"], state.get("loss_scale", 1.0)
+
+        def part_step(other: Any, part: Batch, index: Any) -> tuple[Any, Any]:
+            def objective(params: Any) -> tuple[Any, Any]:
+                current = state | {"params": params, "other": other}
+                totals, changed = self.score(current, part, jax.random.fold_in(step.key, index))
+                return losses.mean(*totals["loss"]) * scale, (totals, changed)
+
+            grads, (totals, changed) = jax.grad(objective, has_aux=True)(params)
+            if self.parts > 1:  # Parts may differ in weight, as with padded tokens.
+                grads = jax.tree.map(lambda grad: grad * totals["loss"][1], grads)
+            return changed, (grads, totals)
+
+        other, (grads, totals) = accumulate(
+            part_step, state["other"], batch, parts=self.parts, placement=self.placement
+        )
+        metrics = {name: losses.mean(*pair) for name, pair in totals.items()}
+        divisor = scale * (totals["loss"][1] if self.parts > 1 else 1.0)
+        if self.parts > 1 or "loss_scale" in state:
+            grads = jax.tree.map(
+                lambda grad, like: losses.mean(grad, divisor).astype(like.dtype), grads, params
+            )
+        updates, slots = self.optimizer.update(
+            grads, state["optimizer"], params, value=metrics["loss"]
+        )
+        updates = jax.tree.map(lambda update: update * step.learning_rate_scale, updates)
+        new = {"params": optax.apply_updates(params, updates), "optimizer": slots, "other": other}
+        finite = all_finite(grads)
+        if "loss_scale" in state:
+            new = select(finite, new, {name: state[name] for name in new})
+            new |= _next_loss_scale(state, finite)
+            finite |= scale > 1  # An overflow only costs this step, while the scale can fall.
+        return state | new, metrics | {"finite": finite}
+
+
+def _merge(graph: Any, state: dict[str, Any]) -> Any:
+    # Mapping makes new variables, which the model may then change at this level of tracing.
+    parts = jax.tree.map(lambda leaf: leaf, [state[name] for name in ("params", "random", "other")])
+    return nnx.merge(graph, *parts)
+
+
+def _reseed(random: Any, key: Any) -> Any:
+    """Every stream of the model, with new keys drawn from this one and counts at zero."""
+    leaves, structure = jax.tree.flatten(random)
+    fresh = []
+    for number, leaf in enumerate(leaves):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            bits = jax.random.bits(jax.random.fold_in(key, number), jax.random.key_data(leaf).shape)
+            fresh.append(jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf)))
+        else:
+            fresh.append(jnp.zeros_like(leaf))
+    return jax.tree.unflatten(structure, fresh)
+
+
+def _next_loss_scale(state: dict[str, Any], finite: Any) -> dict[str, Any]:
+    """Halve the scale at an overflow; double it after a long stretch without one."""
+    good_steps = jnp.where(finite, state["good_steps"] + 1, 0)
+    grow = good_steps >= _GOOD_STEPS_TO_GROW
+    factor = jnp.where(finite, jnp.where(grow, 2.0, 1.0), 0.5)
+    return {
+        "loss_scale": jnp.clip(state["loss_scale"] * factor, 1.0, 2.0**24),
+        "good_steps": jnp.where(grow, 0, good_steps),
+    }

@@ -1,0 +1,159 @@
+"""The compiled unit of JAX training: a block of steps that keeps the state if one goes wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpukit.data.batch import Batch, scale_pixels
+from tpukit.errors import Error
+from tpukit.profiling.work import Work
+from tpukit.tasks.engine import is_loss, power_of_two_below
+from tpukit.tasks.jax_steps import all_finite, loops_are_slow, select
+from tpukit.tasks.placement import Placement
+from tpukit.tasks.task import Step
+
+_BLOCK_SECONDS = 0.1  # Interrupts and the dashboard wait for a block.
+_LONGEST_BLOCK = 128
+_LARGEST_FUSED_STATE_BYTES = 64 * 2**20  # A fused block holds the state twice.
+# Matrix operations and other elements a second: cautious figures, for this choice alone.
+_NOMINAL_RATES = {"cpu": (1e11, 1e10), "gpu": (5e12, 1e11), "tpu": (2e13, 2e11)}
+
+
+def fused_steps(work: Work, state_bytes: int, placement: Placement) -> int:
+    """How many steps to run in one compiled loop. It depends on the step, never on a clock."""
+    if (
+        loops_are_slow(work, placement.platform)
+        or not work.bounded
+        or state_bytes > _LARGEST_FUSED_STATE_BYTES
+    ):
+        return 1
+    flops_rate, element_rate = _NOMINAL_RATES[placement.platform]
+    seconds = work.flops / flops_rate + work.elements / element_rate
+    steps = power_of_two_below(min(_LONGEST_BLOCK, _BLOCK_SECONDS / max(seconds, 1e-9)))
+    return steps if steps >= 8 else 1  # A longer step hides its own dispatch.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A state as a flat list of plain arrays, which is the cheapest thing to pass to JAX."""
+
+    structure: Any
+    key_kinds: tuple[Any, ...]
+    """The implementation of each leaf that is a random key; None for the others."""
+
+    @classmethod
+    def of(cls, state: Any) -> "Layout":
+        leaves, structure = jax.tree.flatten(state)
+        kinds = (jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves)
+        return cls(structure, tuple(kinds))
+
+    def pack(self, state: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(state)
+        if structure != self.structure:
+            raise Error(
+                f"A step must return a state like the one it got. It got {self.structure!s:.300} "
+                f"and returned {structure!s:.300}."
+            )
+        return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+
+    def unpack(self, leaves: list[Any]) -> Any:
+        return self.structure.unflatten(
+            leaf if kind is None else jax.random.wrap_key_data(leaf, impl=kind)
+            for leaf, kind in zip(leaves, self.key_kinds, strict=True)
+        )
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+@dataclass(frozen=True)
+class BlockProgram:
+    train_step: Any
+    layout: Layout
+    placement: Placement
+    pixels: bool
+    row_shapes: dict[str, tuple[int, ...]] | None
+    """Of the examples kept on the devices, flattened there so that a TPU does not pad them."""
+
+    def step(
+        self, leaves: list[Any], batch: Batch, counters: Any, scale: Any
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """One step. `counters` holds the seed and the step's number."""
+        seed, number = counters
+        key = jax.random.fold_in(jax.random.key(seed), number)
+        state, metrics = self.train_step(
+            self.layout.unpack(leaves),
+            scale_pixels(batch) if self.pixels else batch,
+            Step(number.astype(jnp.int32), key, scale),
+        )
+        for name, value in metrics.items():
+            if jnp.ndim(value):
+                raise Error(f"The metric {name!r} has the shape {value.shape}. Give its mean.")
+        new = [_like(*pair) for pair in zip(self.layout.pack(state), leaves, strict=True)]
+        return new, dict(metrics)
+
+    def __call__(
+        self, leaves: list[Any], armed: Any, kept: Any, staged: Batch, counters: Any, scale: Any
+    ) -> tuple[list[Any], Any, dict[str, Any], Any]:
+        """Steps `start` to `stop` of the block that follows step `before`.
+
+        The bounds are traced, so short blocks share this program and its rounding.
+        """
+        seed, before, start, stop = counters
+
+        def advance(index: Any, leaves: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+            batch = self._batch(kept, staged, index)
+            return self.step(leaves, batch, (seed, before + index + 1), scale)
+
+        length = len(next(iter(staged.values())))
+        if length == 1:
+            new, metrics = advance(0, leaves)
+            finite = metrics.pop("finite", None)
+            rows = {name: jnp.float32(value)[None] for name, value in metrics.items()}
+        else:
+            advance = jax.jit(advance)  # Traced once, for its shapes and for the loop.
+            names = jax.eval_shape(advance, start, leaves)[1].keys() - {"finite"}
+
+            def body(index: Any, carry: Any) -> Any:
+                new, metrics = advance(index, carry[0])
+                return new, {name: carry[1][name].at[index].set(metrics[name]) for name in names}
+
+            empty = {name: jnp.zeros(length, jnp.float32) for name in names}
+            # Checked once a block, not once a step, which would cost a small model a tenth.
+            (new, rows), finite = jax.lax.fori_loop(start, stop, body, (leaves, empty)), None
+
+        if finite is None:
+            finite = ~jnp.array([_spoiled(*pair) for pair in zip(new, leaves, strict=True)]).any()
+        sound = armed & finite & all_finite([rows[name] for name in rows if is_loss(name)])
+        table = jnp.stack([rows[name] for name in sorted(rows)], axis=1) if rows else jnp.zeros(0)
+        # The names travel as the keys of a dict that holds no arrays.
+        return select(sound, new, leaves), sound, dict.fromkeys(rows), table
+
+    def _batch(self, kept: Any, staged: Batch, index: Any) -> Batch:
+        batch = {name: value[index] for name, value in staged.items()}
+        if self.row_shapes is not None:
+            rows = batch["rows"]
+            batch = {
+                name: kept[name].at[rows].get(mode="promise_in_bounds").reshape(len(rows), *shape)
+                for name, shape in self.row_shapes.items()
+            }
+        return jax.lax.with_sharding_constraint(batch, self.placement.along("data"))
+
+
+def _like(new: Any, old: Any) -> Any:
+    new = jnp.asarray(new)
+    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in (new, old))
+    if new.shape != old.shape or (new.dtype != old.dtype and not floats):
+        raise Error(
+            f"A step turned {old.dtype}{list(old.shape)} in the state into "
+            f"{new.dtype}{list(new.shape)}. Give the first state the shapes and types it will keep."
+        )
+    return new.astype(old.dtype)
+
+
+def _spoiled(new: Any, old: Any) -> Any:
+    """Whether a finite value became infinite or NaN. A mask of -inf is no fault."""
+    return (jnp.isfinite(old) & ~jnp.isfinite(new)).any()

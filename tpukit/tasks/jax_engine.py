@@ -1,0 +1,223 @@
+"""Running a JAX task: its state on the mesh, donated from block to block."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpukit.data.batch import Batch, Signature, narrow, rows_of, signature, take
+from tpukit.errors import Error
+from tpukit.profiling.work import Work, count_work
+from tpukit.runtime import Runtime
+from tpukit.tasks import losses
+from tpukit.tasks.engine import Outcome, fed_block_steps
+from tpukit.tasks.jax_block import BlockProgram, Layout, fused_steps
+from tpukit.tasks.placement import Placement
+from tpukit.tasks.task import Recipe, Task
+
+_KEPT_BYTES_ON_CPU = 2**30
+_KEPT_SHARE_OF_DEVICE = 0.05
+_EVALUATIONS_IN_FLIGHT = 8
+
+
+class JaxEngine:
+    def __init__(self, task: Task, runtime: Runtime, recipe: Recipe) -> None:
+        self.task, self.runtime, self._seed = task, runtime, recipe.seed
+        self.work: Work | None = None
+        self._placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
+        state = task.init()
+        self._layout = Layout.of(state)
+        self._leaves = self._layout.pack(state)
+        del state
+        holders = Counter(map(id, self._leaves))
+        for index, leaf in enumerate(self._leaves):  # One at a time, so that memory never doubles.
+            self._leaves[index] = self._own(leaf)
+            holders[id(leaf)] -= 1
+            if recipe.from_factory and isinstance(leaf, jax.Array) and not holders[id(leaf)]:
+                leaf.delete()
+        self._program = BlockProgram(task.train_step, self._layout, self._placement, False, None)
+        self._kept: Batch | None = None
+        self._compiled: dict[Signature, Any] = {}
+        replicated = self._placement.replicated
+        self._test = jax.jit(partial(_test, task.test_step, self._layout), out_shardings=replicated)
+        self._predict = jax.jit(
+            partial(_predict, task.predict_step, self._layout), out_shardings=replicated
+        )
+        self.rearm()
+
+    def _own(self, leaf: Any) -> jax.Array:
+        """A copy to donate: the user may still hold the original."""
+        if not isinstance(leaf, jax.Array):
+            leaf = np.asarray(leaf)
+            if leaf.dtype.kind in "OUS":
+                raise Error(f"The state holds {leaf.tolist()!r:.60}. Keep only arrays in it.")
+        placed = self._placement.put(leaf, self._placement.for_array(leaf))
+        return jnp.array(placed, dtype=placed.dtype, copy=True).block_until_ready()
+
+    def _whole(self) -> list[Any]:
+        if any(leaf.is_deleted() for leaf in self._leaves):
+            raise Error(
+                "This run's weights are gone: another loop, such as Keras's own fit, has trained "
+                "its model since. Use the model itself, or a new run of it."
+            )
+        return self._leaves
+
+    @property
+    def _state(self) -> Any:
+        return self._layout.unpack(self._whole())
+
+    def plan(self, sample: Batch, *, pixels: bool, data_bytes: int | None) -> tuple[int, bool]:
+        self._program = replace(self._program, pixels=pixels)
+        counters = (np.uint32(0), np.uint32(0))
+        jaxpr = jax.make_jaxpr(self._program.step)(self._leaves, sample, counters, np.float32(1))
+        self.work = count_work(jaxpr)
+        state_bytes = sum(leaf.nbytes for leaf in self._leaves)
+        steps = fused_steps(self.work, state_bytes, self._placement)
+        if data_bytes is not None and data_bytes <= self._room_for_data():
+            return steps, True
+        return min(steps, fed_block_steps(sample)), False
+
+    def _room_for_data(self) -> float:
+        if self.runtime.accelerator == "cpu":  # Simulated devices share one memory.
+            return _KEPT_BYTES_ON_CPU / len(self.runtime.devices)
+        return _KEPT_SHARE_OF_DEVICE * (self.runtime.memory_bytes or 0)
+
+    def keep(self, examples: Batch | None) -> None:
+        self._kept = None
+        if examples is not None:
+            shapes = {name: value.shape[1:] for name, value in examples.items()}
+            self._program = replace(self._program, row_shapes=shapes)
+            self._kept = {
+                name: self._placement.put(_flat_rows(value), self._placement.replicated)
+                for name, value in examples.items()
+            }
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        return self._placement.local_rows(batch_size)
+
+    def stage(self, block: Batch, batch_size: int) -> Any:
+        return self._placement.put_local_rows(block, batch_size, axis=1)
+
+    def compile(self, staged: Any) -> bool:
+        if (key := signature(staged)) in self._compiled:
+            return False
+        replicated = self._placement.replicated
+        shardings = [leaf.sharding for leaf in self._leaves]
+        program = jax.jit(
+            self._program.__call__,
+            in_shardings=(shardings, replicated, replicated, None, replicated, replicated),
+            out_shardings=(shardings, replicated, None, replicated),
+            donate_argnums=0,
+        )
+        self._compiled[key] = program.lower(*self._arguments(staged, 0, range(1), 1)).compile()
+        return True
+
+    def _arguments(self, staged: Any, before: int, steps: range, scale: float) -> tuple[Any, ...]:
+        counters = np.array([self._seed, before, steps.start, steps.stop], np.uint32)
+        return self._leaves, self._armed, self._kept, staged, counters, np.float32(scale)
+
+    def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
+        arguments = self._arguments(staged, before, steps, learning_rate_scale)
+        self._leaves, self._armed, names, table = self._compiled[signature(staged)](*arguments)
+        table.copy_to_host_async()
+        self._armed.copy_to_host_async()
+        return Outcome(tuple(sorted(names)), table, self._armed)
+
+    def rearm(self) -> None:
+        self._armed = self._placement.put(np.True_, self._placement.replicated)
+
+    def snapshot(self) -> Any:
+        """On the host, where there is room; each host keeps its own shards, once each."""
+        return [_to_host(leaf) for leaf in self._leaves]
+
+    def restore(self, snapshot: Any) -> None:
+        for index, shards in enumerate(snapshot):
+            self._leaves[index] = _from_host(shards, self._leaves[index])
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        original = self._whole()
+        self._leaves = [jnp.copy(leaf) for leaf in original]
+        try:
+            yield
+        finally:
+            self._leaves = original
+            self.rearm()
+
+    def evaluate(self, batches: Iterable[Batch], batch_size: int) -> dict[str, float]:
+        if self.task.evaluate is not None:
+            return self.task.evaluate(self._state, batches)
+        if self.task.test_step is None:
+            raise Error("This Task cannot be evaluated. Give it a test_step.")
+        results, leaves = [], self._whole()
+        for batch in batches:
+            count = np.int32(rows_of(batch))
+            results.append(self._test(leaves, self._padded(batch, batch_size), count))
+            if len(results) > _EVALUATIONS_IN_FLIGHT:  # Bounds the batches held on the devices.
+                results[-_EVALUATIONS_IN_FLIGHT - 1] = jax.device_get(
+                    results[-_EVALUATIONS_IN_FLIGHT - 1]
+                )
+        results = jax.device_get(results)
+        metrics = {}
+        for name in results[0]:
+            total, weight = np.array([result[name] for result in results], np.float64).sum(axis=0)
+            metrics[name] = float(total / weight) if weight else math.nan
+        return metrics
+
+    def predict(self, batch: Batch, batch_size: int) -> Any:
+        if self.task.predict_step is None:
+            raise Error("This Task cannot predict. Give it a predict_step.")
+        outputs = self._predict(self._whole(), self._padded(batch, batch_size))
+        return jax.tree.map(lambda output: np.asarray(output)[: rows_of(batch)], outputs)
+
+    def _padded(self, batch: Batch, batch_size: int) -> Batch:
+        """Filled up with its own last row, which the model is known to accept."""
+        if (rows := rows_of(batch)) < batch_size:
+            batch = take(batch, np.minimum(np.arange(batch_size), rows - 1))
+        return self._placement.put_batch(narrow(batch))
+
+    def finalize(self) -> None:
+        self._leaves = self._layout.pack(self.task.finalize(self._state))
+
+    def export(self) -> Any:
+        return self.task.export(jax.block_until_ready(self._state))
+
+
+def _test(test_step: Any, layout: Layout, leaves: list[Any], batch: Batch, count: Any) -> Any:
+    real = jnp.arange(rows_of(batch)) < count
+    totals = losses.sums(test_step(layout.unpack(leaves), batch), batch, real)
+    return {name: jnp.stack(pair) for name, pair in totals.items()}
+
+
+def _predict(predict_step: Any, layout: Layout, leaves: list[Any], batch: Batch) -> Any:
+    outputs = predict_step(layout.unpack(leaves), batch)
+    for output in jax.tree.leaves(outputs):
+        if jnp.shape(output)[:1] != (rows_of(batch),):
+            raise Error(
+                f"The model gave an output of shape {jnp.shape(output)} for {rows_of(batch)} "
+                "examples. To predict, every output needs one row an example."
+            )
+    return outputs
+
+
+def _flat_rows(column: np.ndarray) -> np.ndarray:
+    return column.reshape(len(column), -1) if column.ndim > 2 else column
+
+
+def _to_host(leaf: jax.Array) -> dict[str, np.ndarray]:
+    distinct = {str(shard.index): shard.data for shard in leaf.addressable_shards}
+    return {index: np.array(data, copy=True) for index, data in distinct.items()}
+
+
+def _from_host(shards: dict[str, np.ndarray], like: jax.Array) -> jax.Array:
+    parts = like.sharding.addressable_devices_indices_map(like.shape).items()
+    # Copied, since on a CPU the array may share the snapshot's memory, and is then donated.
+    arrays = [jax.device_put(shards[str(index)].copy(), device) for device, index in parts]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)

@@ -1,0 +1,58 @@
+"""Parts that the JAX adapters build their steps from."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpukit.data.batch import Batch
+from tpukit.profiling.work import Work, count_work
+from tpukit.tasks.placement import Placement
+
+
+def loops_are_slow(work: Work, platform: str) -> bool:
+    """XLA's CPU backend runs a convolution inside a loop many times slower than outside one."""
+    return platform == "cpu" and work.convolutions
+
+
+def accumulate(
+    part_step: Callable[[Any, Batch, Any], tuple[Any, Any]],
+    carry: Any,
+    batch: Batch,
+    *,
+    parts: int,
+    placement: Placement,
+) -> tuple[Any, Any]:
+    """Run `carry, addend = part_step(carry, part, index)` over parts of a batch, in turn.
+
+    Gives the last carry and the sum of the addends, in float32.
+    """
+    if parts == 1:
+        return part_step(carry, batch, 0)
+    # Every `parts`-th row, so that each part is spread over all devices without moving a row.
+    stacked = {
+        name: value.reshape(-1, parts, *value.shape[1:]).swapaxes(0, 1)
+        for name, value in batch.items()
+    }
+    first = {name: value[0] for name, value in stacked.items()}
+    jaxpr, (_, addend) = jax.make_jaxpr(lambda *given: part_step(*given), return_shape=True)(
+        carry, first, 0
+    )
+
+    def add_part(running: Any, item: Any) -> tuple[Any, None]:
+        carry, addend = part_step(running[0], *item)
+        return (carry, jax.tree.map(jnp.add, running[1], addend)), None
+
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), addend)
+    unroll = loops_are_slow(count_work(jaxpr), placement.platform)
+    result, _ = jax.lax.scan(add_part, (carry, zeros), (stacked, jnp.arange(parts)), unroll=unroll)
+    return result
+
+
+def all_finite(tree: Any) -> Any:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+
+
+def select(condition: Any, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda yes, no: jnp.where(condition, yes, no), chosen, other)

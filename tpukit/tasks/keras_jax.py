@@ -1,0 +1,164 @@
+"""Keras models on the JAX backend as tasks, through their own stateless steps."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+from tpukit.data.batch import Batch, model_inputs, rows_of
+from tpukit.errors import Error
+from tpukit.runtime import Runtime
+from tpukit.tasks import keras_metrics, keras_model
+from tpukit.tasks.jax_steps import accumulate, all_finite
+from tpukit.tasks.keras_model import Trainee, as_keras_data, flat_logs, patched
+from tpukit.tasks.placement import Placement
+from tpukit.tasks.task import Recipe, Step, Task
+
+
+class _Sharded(keras.distribution.DataParallel):
+    """Makes Keras create each variable where the placement wants it."""
+
+    def __init__(self, placement: Placement) -> None:
+        mesh = placement.mesh
+        device_mesh = keras.distribution.DeviceMesh(
+            mesh.devices.shape, list(mesh.axis_names), mesh.devices
+        )
+        super().__init__(device_mesh=device_mesh)
+        self._placement = placement
+
+    def get_variable_layout(self, variable: Any) -> Any:
+        axes = tuple(self._placement.for_shape(tuple(variable.shape)).spec)
+        padded = axes + (None,) * (len(variable.shape) - len(axes))
+        return keras.distribution.TensorLayout(padded, self.device_mesh)
+
+
+def _creating(placement: Placement) -> AbstractContextManager[Any]:
+    return _Sharded(placement).scope() if placement.fsdp else nullcontext()
+
+
+def create(factory: Callable[[], Any], recipe: Recipe, runtime: Runtime) -> Any:
+    placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
+    with _creating(placement), keras_model.seeded(recipe.seed):
+        return factory()
+
+
+def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Task:
+    for method in ("train_step", "test_step", "predict_step"):
+        try:
+            inspect.signature(getattr(model, method)).bind("state", "data")
+        except TypeError:
+            raise Error(
+                f"This model's {method}(data) is written for TensorFlow, but Keras is running on "
+                'JAX. Restart the kernel, and call tk.connect(framework="tensorflow") first.'
+            ) from None
+    placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
+    with _creating(placement), keras_model.seeded(recipe.seed):
+        keras_model.compile_if_needed(model, sample, recipe)
+        keras_model.build(model, sample)
+    trainee = Trainee.of(model, recipe.precision, runtime.precision)
+    steps = _Steps(trainee, recipe.accumulate, placement)
+    return Task(
+        init=steps.init,
+        train_step=steps.train,
+        evaluate=steps.evaluate,
+        predict_step=steps.predict,
+        finalize=trainee.finalize,
+        export=steps.export,
+        precision=trainee.precision,
+        **keras_model.describe_outputs(model, sample),
+    )
+
+
+class _Steps:
+    def __init__(self, trainee: Trainee, parts: int, placement: Placement) -> None:
+        self.trainee, self.model = trainee, trainee.model
+        self.parts, self.placement = parts, placement
+        self.variables = trainee.variables
+        groups = self.model.trainable_variables, self.model.non_trainable_variables
+        self.bounds = np.cumsum([0, *map(len, groups), len(trainee.optimizer.variables)]).tolist()
+        self.test = jax.jit(self._test, out_shardings=placement.replicated)
+
+    def _groups(self, state: list[Any]) -> list[list[Any]]:
+        """The trainable, the non-trainable and the optimizer's values."""
+        return [
+            state[start:stop] for start, stop in zip(self.bounds, self.bounds[1:], strict=False)
+        ]
+
+    def init(self) -> list[Any]:
+        return [variable.value for variable in self.variables]
+
+    def export(self, state: list[Any]) -> Any:
+        # All of them, the metrics too, so that Keras's own methods find them on one mesh.
+        for variable in self.model.metrics_variables:
+            variable.assign(self.placement.put(np.asarray(variable), self.placement.replicated))
+        for index, (variable, value) in enumerate(zip(self.variables, state, strict=True)):
+            # The weights are copied, since even `model.predict` donates those that it holds.
+            variable.assign(value.copy() if index < self.bounds[2] else value)
+        return self.model
+
+    def train(self, state: list[Any], batch: Batch, step: Step) -> tuple[Any, dict[str, Any]]:
+        # Metrics start afresh, so that the history has each step's own value.
+        before = (*self._groups(state), keras_metrics.fresh_values(self.model))
+        with self.trainee.training(step.learning_rate_scale):
+            if self.parts == 1:
+                logs, after = self.model.train_step(before, as_keras_data(batch))
+            else:
+                logs, after = self._train_in_parts(before, batch)
+        new = [*after[0], *after[1], *after[2], *state[self.bounds[-1] :]]
+        return new, flat_logs(logs) | {"finite": all_finite(after[0])}
+
+    def _train_in_parts(self, state: tuple[Any, ...], batch: Batch) -> tuple[Any, Any]:
+        """Run the model's step on each part with its update held back, then update once."""
+        trainable, non_trainable, slots, metrics = state
+        optimizer = self.trainee.optimizer
+
+        def part_step(carried: Any, part: Batch, index: Any) -> tuple[Any, Any]:
+            caught: list[Any] = []
+            with patched(optimizer, "stateless_apply", partial(_hold_back, caught)):
+                logs, after = self.model.train_step(
+                    (trainable, carried, slots, metrics), as_keras_data(part)
+                )
+            if len(caught) != 1:
+                raise keras_model.refuse_accumulation()
+            return list(after[1]), (caught[0], flat_logs(logs))
+
+        non_trainable, totals = accumulate(
+            part_step, non_trainable, batch, parts=self.parts, placement=self.placement
+        )
+        grads, logs = jax.tree.map(lambda total: total / self.parts, totals)
+        trainable, slots = optimizer.stateless_apply(slots, grads, trainable)
+        return logs, (trainable, non_trainable, slots)
+
+    def predict(self, state: list[Any], batch: Batch) -> Any:
+        trainable, non_trainable, _ = self._groups(state)
+        return self.model.predict_step((trainable, non_trainable), (model_inputs(batch),))[0]
+
+    def evaluate(self, state: list[Any], batches: Iterable[Batch]) -> dict[str, float]:
+        test = partial(self._run_test, self._groups(state)[:2])
+        return keras_metrics.evaluate(self.model, test, batches, self.placement.replicas)
+
+    def _run_test(self, weights: Any, metrics: list[Any] | None, batch: Batch) -> Any:
+        if metrics is None:
+            fresh = keras_metrics.fresh_values(self.model)
+            metrics = [self.placement.put(value, self.placement.replicated) for value in fresh]
+        result = self.test(weights, metrics, self.placement.put_batch(batch))
+        jax.block_until_ready(metrics)  # The batch before this one, which bounds those in flight.
+        return result
+
+    def _test(self, weights: Any, metrics: list[Any], batch: Batch) -> Any:
+        with keras_metrics.weighing_batch_means(self.model, rows_of(batch)):
+            logs, after = self.model.test_step((*weights, metrics), as_keras_data(batch))
+        metrics = list(after[-1])
+        return flat_logs(logs), keras_metrics.results(self.model, metrics), metrics
+
+
+def _hold_back(
+    caught: list[Any], optimizer_variables: Any, grads: Any, trainable_variables: Any
+) -> tuple[Any, Any]:
+    caught.append(list(grads))
+    return trainable_variables, optimizer_variables

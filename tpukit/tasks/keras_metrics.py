@@ -1,0 +1,89 @@
+"""Exact evaluation through a Keras model's own `test_step`, on either backend."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpukit.data.batch import Batch, narrow, rows_of, take
+from tpukit.tasks.keras_model import flat_logs, overrides, patched
+
+Test = Callable[[list[Any] | None, Batch], tuple[dict[str, Any], dict[str, Any], list[Any]]]
+"""From the metrics' values (None to start) and a batch: logs, metric results, the next values."""
+
+
+def fresh_values(model: Any) -> list[Any]:
+    """The metrics' variables as `reset_state` leaves them, without touching the real ones."""
+    variables = model.metrics_variables
+    zeros = [keras.ops.zeros(variable.shape, variable.dtype) for variable in variables]
+    with keras.StatelessScope(state_mapping=list(zip(variables, zeros, strict=True))) as scope:
+        model.reset_metrics()
+    return [scope.get_current_value(variable) for variable in variables]
+
+
+def results(model: Any, values: list[Any]) -> dict[str, Any]:
+    if not overrides(model, "test_step"):
+        return {}
+    with keras.StatelessScope(list(zip(model.metrics_variables, values, strict=True))):
+        built = [metric for metric in model.metrics if getattr(metric, "built", True)]
+        found = {metric.name: metric.result() for metric in built}
+    flat: dict[str, Any] = {}
+    for name, result in found.items():
+        flat |= flat_logs(result if isinstance(result, dict) else {name: result})
+    return flat
+
+
+@contextmanager
+def weighing_batch_means(model: Any, rows: int) -> Iterator[None]:
+    """Make `tracker.update_state(batch_mean)` count the batch's rows.
+
+    Keras's own guides write that, and it gives a short last batch a full batch's weight.
+    """
+
+    def update(metric: Any, values: Any, sample_weight: Any = None) -> None:
+        if sample_weight is None and keras.ops.convert_to_tensor(values).ndim == 0:
+            sample_weight = rows
+        keras.metrics.Mean.update_state(metric, values, sample_weight)
+
+    with ExitStack() as stack:
+        for metric in model.metrics:
+            if type(metric).update_state is keras.metrics.Mean.update_state:
+                stack.enter_context(patched(metric, "update_state", partial(update, metric)))
+        yield
+
+
+def evaluate(model: Any, test: Test, batches: Iterable[Batch], replicas: int) -> dict[str, float]:
+    """No filler reaches a metric: zero weights do not hide it from all of them."""
+    custom = overrides(model, "test_step")
+    sums: dict[str, float] = {}
+    values, count = None, 0
+    for batch in _even_pieces(batches, replicas):
+        logs, metrics, values = test(values, batch)
+        if custom:
+            count += rows_of(batch)
+            for name, value in logs.items():
+                sums[name] = sums.get(name, 0.0) + float(value) * rows_of(batch)
+    final = {name: float(value) for name, value in logs.items()}
+    if not custom:
+        return final
+
+    # A custom step may log a batch's own mean, kept in no metric. Such a value is the same when
+    # the last batch is run alone, and is averaged here.
+    alone = test(None, batch)[0]
+    for name, value in final.items():
+        tracked = name in metrics and np.isclose(float(metrics[name]), value, rtol=1e-6, atol=0)
+        if not tracked and np.isclose(float(alone[name]), value, rtol=1e-6, atol=0):
+            final[name] = sums[name] / count
+    return final
+
+
+def _even_pieces(batches: Iterable[Batch], replicas: int) -> Iterator[Batch]:
+    """Each batch as a part that the replicas can share, then the few rows left over."""
+    for batch in map(narrow, batches):
+        even = rows_of(batch) // replicas * replicas
+        for piece in take(batch, slice(even)), take(batch, slice(even, None)):
+            if rows_of(piece):
+                yield piece

@@ -1,0 +1,79 @@
+"""Which devices hold which part of each JAX array."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_SMALLEST_SHARDED = 1024  # Below this many elements, gathering costs more than sharding saves.
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    fsdp: bool = False
+
+    @property
+    def replicas(self) -> int:
+        return int(self.mesh.shape["data"])
+
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return self.along()
+
+    def along(self, *axes: Any) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def for_shape(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Where a weight goes: under FSDP, divided along its longest axis that divides evenly."""
+        even = [axis for axis, size in enumerate(shape) if size % self.replicas == 0]
+        if not self.fsdp or not even or math.prod(shape) < _SMALLEST_SHARDED:
+            return self.replicated
+        longest = max(even, key=lambda axis: shape[axis])
+        return self.along(*("data" if axis == longest else None for axis in range(len(shape))))
+
+    def for_array(self, array: Any) -> NamedSharding:
+        """As `for_shape`, but an array that is already divided over this mesh stays so."""
+        own = getattr(array, "sharding", None)
+        divided = isinstance(own, NamedSharding) and not own.is_fully_replicated
+        if divided and own.mesh.shape == self.mesh.shape:  # type: ignore[union-attr]
+            return self.along(*own.spec)  # type: ignore[union-attr]
+        return self.for_shape(tuple(array.shape))
+
+    def put(self, array: Any, sharding: NamedSharding) -> jax.Array:
+        """Place an array of which every host has the same value."""
+        if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+            return jax.device_put(array, sharding)
+        whole = np.asarray(array)
+        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+    def put_batch(self, batch: dict[str, Any]) -> dict[str, jax.Array]:
+        """Divide a batch among the replicas if it divides, and give it to all if not."""
+        return {
+            name: self.put(value, self.along(None if len(value) % self.replicas else "data"))
+            for name, value in batch.items()
+        }
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        parts = self.along("data").addressable_devices_indices_map((batch_size,)).values()
+        rows = np.arange(batch_size)
+        return np.unique(np.concatenate([rows[part] for part in parts]))
+
+    def put_local_rows(self, batch: dict[str, Any], batch_size: int, axis: int) -> dict[str, Any]:
+        """Assemble a global batch from each host's `local_rows` along this axis."""
+        sharding = self.along(*[None] * axis, "data")
+        if sharding.is_fully_addressable:
+            return jax.device_put(batch, sharding)
+        return {
+            name: jax.make_array_from_process_local_data(
+                sharding, value, (*value.shape[:axis], batch_size, *value.shape[axis + 1 :])
+            )
+            for name, value in batch.items()
+        }

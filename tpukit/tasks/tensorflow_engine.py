@@ -1,0 +1,145 @@
+"""Running a TensorFlow task, whose steps change its variables in place."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpukit.data.batch import Batch, narrow
+from tpukit.errors import Error
+from tpukit.runtime import Runtime
+from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss
+from tpukit.tasks.task import Recipe, Step, Task
+
+
+class TensorFlowEngine:
+    """The state is the variables' values after the last sound block.
+
+    TensorFlow copies a variable when it is next written, so they cost one copy a block.
+    """
+
+    work = None
+
+    def __init__(self, task: Task, runtime: Runtime, recipe: Recipe) -> None:
+        self.task, self.runtime = task, runtime
+        self._variables = list(task.init())
+        self._state = self._read()
+        self._pixels, self._armed = False, True
+        self._compiled: dict[Any, tuple[Any, tuple[str, ...]]] = {}
+
+    def _read(self) -> list[Any]:
+        return [tf.convert_to_tensor(variable) for variable in self._variables]
+
+    def _write(self, state: list[Any]) -> None:
+        for variable, value in zip(self._variables, state, strict=True):
+            variable.assign(value)
+
+    def plan(self, sample: Batch, *, pixels: bool, data_bytes: int | None) -> tuple[int, bool]:
+        self._pixels = pixels
+        return fed_block_steps(sample), False
+
+    def keep(self, examples: Batch | None) -> None:
+        """`plan` never asks for it: feeding whole blocks already hides the cost of input."""
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        return np.arange(batch_size)
+
+    def stage(self, block: Batch, batch_size: int) -> Any:
+        with tf.device(self.runtime.devices[0]):
+            return {name: tf.identity(value) for name, value in block.items()}
+
+    def compile(self, staged: Any) -> bool:
+        if (key := _signature(staged)) in self._compiled:
+            return False
+        names: list[str] = []
+        function = tf.function(lambda *given: self._block(names, *given), autograph=False)
+        program = function.get_concrete_function(*self._arguments(staged, 0, range(0), 1))
+        self._compiled[key] = program, tuple(names)
+        with self.scratch():  # Graphs are optimised, and XLA compiles, only at the first step.
+            self.train(staged, 0, range(1), 1)
+        return True
+
+    def _arguments(self, staged: Any, before: int, steps: range, scale: float) -> tuple[Any, ...]:
+        counters = tf.constant([before, steps.start, steps.stop])
+        return staged, counters, tf.constant(scale, tf.float32)
+
+    def _block(self, names: list[str], staged: Batch, counters: Any, scale: Any) -> Any:
+        before, start, stop = tf.unstack(counters)
+        old = self._read()
+
+        def body(index: Any, rows: Any) -> tuple[Any, Any]:
+            batch = {name: value[index] for name, value in staged.items()}
+            if self._pixels:
+                batch["x"] = tf.cast(batch["x"], tf.float32) / 255
+            _, metrics = self.task.train_step(None, batch, Step(before + index + 1, None, scale))
+            names[:] = sorted(metrics)
+            return index + 1, rows.write(index - start, tf.stack([metrics[name] for name in names]))
+
+        rows = tf.TensorArray(tf.float32, stop - start)
+        _, rows = tf.while_loop(
+            lambda index, _: index < stop, body, (start, rows), parallel_iterations=1
+        )
+        table, new = rows.stack(), self._read()
+        losses = [table[:, column] for column, name in enumerate(names) if is_loss(name)]
+        checks = [tf.math.is_finite(loss) for loss in losses] + [
+            tf.math.is_finite(after) | ~tf.math.is_finite(value)
+            for after, value in zip(new, old, strict=True)
+            if value.dtype.is_floating
+        ]
+        sound = tf.reduce_all([tf.reduce_all(check) for check in checks])
+        return tf.pad(table, [[start, 0], [0, 0]]), sound, new
+
+    def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
+        program, names = self._compiled[_signature(staged)]
+        if not self._armed:
+            return Outcome(names, None, False)
+        table, sound, new = program(*self._arguments(staged, before, steps, learning_rate_scale))
+        self._armed = bool(sound)  # Waits for the block, which TensorFlow's loops do anyway.
+        if self._armed:
+            self._state = new
+        else:
+            self._write(self._state)
+        return Outcome(names, table, self._armed)
+
+    def rearm(self) -> None:
+        self._armed = True
+
+    def snapshot(self) -> Any:
+        return [value.numpy() for value in self._state]
+
+    def restore(self, snapshot: Any) -> None:
+        self._write(snapshot)
+        self._state = self._read()
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        # The variables may have moved on since this run, if the model was trained again.
+        current, state, armed = self._read(), self._state, self._armed
+        self._write(state)
+        try:
+            yield
+        finally:
+            self._write(current)
+            self._state, self._armed = state, armed
+
+    def evaluate(self, batches: Iterable[Batch], batch_size: int) -> dict[str, float]:
+        if self.task.evaluate is None:
+            raise Error("This Task cannot be evaluated. Give it an evaluate function.")
+        return self.task.evaluate(self._state, batches)
+
+    def predict(self, batch: Batch, batch_size: int) -> Any:
+        if self.task.predict_step is None:
+            raise Error("This Task cannot predict. Give it a predict_step.")
+        return tf.nest.map_structure(np.asarray, self.task.predict_step(self._state, narrow(batch)))
+
+    def finalize(self) -> None:
+        self._state = self.task.finalize(self._state)
+
+    def export(self) -> Any:
+        return self.task.export(self._state)
+
+
+def _signature(staged: Batch) -> Any:
+    return tuple((name, tuple(value.shape), value.dtype) for name, value in sorted(staged.items()))

@@ -1,0 +1,8 @@
+"""`Run`, and `fit` on top of it."""
+
+from tpukit.training.evaluation import Evaluation
+from tpukit.training.fitting import fit
+from tpukit.training.run import Run
+from tpukit.training.stopping import EarlyStopping
+
+__all__ = ["EarlyStopping", "Evaluation", "Run", "fit"]

@@ -1,0 +1,103 @@
+"""Training batches, grouped into blocks of fused steps and staged on the devices."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpukit.data.adapt import Data, first_batch
+from tpukit.data.batch import Batch, Signature, narrow, signature, take
+from tpukit.data.dataset import Dataset
+from tpukit.tasks.engine import Engine
+from tpukit.training.feed import Feed
+from tpukit.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Block:
+    """Steps `before + 1` to `before + count`, with their data on the devices."""
+
+    before: int
+    count: int
+    staged: Any
+    signature: Signature
+    """Of one step's batch."""
+
+    @property
+    def last_step(self) -> int:
+        return self.before + self.count
+
+
+class Blocks:
+    """Blocks end at multiples of `length`, so where they fall never depends on timing."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        data: Data,
+        schedule: Schedule,
+        seed: int,
+        check: Callable[[Batch], Batch],
+    ) -> None:
+        self._engine, self._schedule, self._check = engine, schedule, check
+        self._local_rows = engine.local_rows(schedule.batch_size)
+        self._feed = Feed(data, schedule.batch_size, seed, self._local_rows)
+        self._sample = narrow(first_batch(data, schedule.batch_size, travelling=True))
+        self.length, self.resident = engine.plan(
+            self._sample,
+            pixels=isinstance(data, Dataset) and data._pixels,
+            data_bytes=data._resident_bytes() if isinstance(data, Dataset) else None,
+        )
+
+    def keep(self) -> None:
+        """Put small data on the devices, so that blocks need only carry row numbers."""
+        if self.resident and isinstance(data := self._feed.data, Dataset):
+            self._engine.keep(narrow(data._read(np.arange(len(data)))))
+
+    def after(self, before: int, validates: bool) -> Iterator[Block]:
+        """The rest of the run. A block also ends at a validation, and at a change of shape."""
+        total = self._schedule.total_steps
+        batches = map(self._check, self._feed.batches(before, total))
+        while before < total:
+            pause = self._schedule.next_validation(before) if validates else total
+            count = min((before // self.length + 1) * self.length, pause) - before
+            if self.resident:
+                yield Block(before, count, self._stage_rows(before, count), signature(self._sample))
+                before += count
+                continue
+            for shapes, alike in itertools.groupby(itertools.islice(batches, count), signature):
+                group = list(alike)
+                yield Block(before, len(group), self._stage(group), shapes)
+                before += len(group)
+
+    def for_timing(self) -> Any:
+        """A whole block, staged without reading any further."""
+        if self.resident:
+            return self._stage_rows(0, self.length)
+        return self._stage([take(self._sample, self._local_rows)])
+
+    def find_non_finite(self, before: int) -> str | None:
+        """Which example of the batch after this step holds NaN or infinity, if that can be told."""
+        if not isinstance(data := self._feed.data, Dataset):
+            return None
+        rows = self._feed.rows(before, 1)[0]
+        for name, values in data.gather(rows).items():
+            if not (finite := np.isfinite(values).reshape(len(rows), -1).all(axis=1)).all():
+                return f"Example {rows[~finite][0]} of that batch has NaN or infinity in {name!r}."
+        return None
+
+    def _stage_rows(self, before: int, count: int) -> Any:
+        rows = np.zeros((self.length, len(self._local_rows)), np.int32)
+        rows[:count] = self._feed.rows(before, count)
+        return self._engine.stage({"rows": rows}, self._schedule.batch_size)
+
+    def _stage(self, batches: list[Batch]) -> Any:
+        """Along a new first axis of fixed length. No step reads the filler at its end."""
+        filled = batches + [batches[-1]] * (self.length - len(batches))
+        if self.length == 1:
+            block = take(batches[0], None)
+        else:
+            block = {name: np.stack([batch[name] for batch in filled]) for name in batches[0]}
+        return self._engine.stage(block, self._schedule.batch_size)

@@ -1,0 +1,138 @@
+"""`fit`: check the options, then put a task, its data and a run together."""
+
+import numbers
+from typing import Any
+
+from tpukit.data.adapt import Data, as_data, first_batch
+from tpukit.data.batch import narrow
+from tpukit.data.dataset import Dataset
+from tpukit.errors import Error, check_choice, check_count
+from tpukit.tasks import adapters
+from tpukit.tasks.task import Recipe, Task
+from tpukit.training.evaluation import Evaluator
+from tpukit.training.run import Run
+from tpukit.training.schedule import make_schedule
+from tpukit.training.stopping import Contest, EarlyStopping
+from tpukit.training.tracebacks import releases_memory
+from tpukit.training.trainer import Trainer
+
+
+@releases_memory
+def fit(
+    model: Any,
+    train: Any,
+    *,
+    validation: Any = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    optimizer: Any = None,
+    learning_rate: Any = None,
+    loss: Any = None,
+    precision: str = "auto",
+    sharding: str = "data",
+    accumulate: int = 1,
+    validate_every: int | None = None,
+    early_stopping: int | EarlyStopping | None = None,
+    seed: int = 0,
+) -> Run:
+    """Train a model on every device of the runtime, and return the `Run`.
+
+    The trained weights are written into `model`, even after an interrupt or an error.
+
+    Args:
+        model: A Flax NNX module, a Keras model, a `Task`, or a function without arguments that
+            makes a model, which is then created already sharded.
+        train: A `Dataset`, `(x, y)`, anything with `len` and indexing, or an iterable.
+        validation: Data to score after each epoch, or every `validate_every` steps.
+        epochs: Passes over the data; 1 by default. Give this or `steps`.
+        batch_size: Examples in a step, over all devices and hosts; 32 by default.
+        optimizer: From Optax or Keras; Adam by default. A compiled Keras model keeps its own.
+        learning_rate: A number or a schedule for the default optimizer; 0.001 by default.
+        loss: For Flax, `loss(model, batch)`, giving one value an example or a `Loss`. The default
+            is cross-entropy on logits for classes, and squared error for numbers.
+        precision: "auto" (by chip), "float32", "bfloat16" or "float16". Weights stay float32.
+        sharding: "data" copies the weights to each device; "fsdp" divides them (JAX only).
+        accumulate: Into how many parts to cut each batch, to use less memory for the same update.
+        early_stopping: How many validations without a new best to allow, or an `EarlyStopping`.
+        seed: Fixes the order of the data, and a Flax model's dropout.
+    """
+    check_choice("precision", precision, ("auto", "float32", "bfloat16", "float16"))
+    check_choice("sharding", sharding, ("data", "fsdp"))
+    _check_learning_rate(learning_rate, optimizer)
+    run = Run(seed=seed)
+    recipe = Recipe(
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        loss=loss,
+        precision=precision,
+        sharding=sharding,
+        accumulate=check_count("accumulate", accumulate),
+        seed=run.seed,
+    )
+    train = as_data(train)
+    validation, contest = _validation(validation, validate_every, early_stopping)
+
+    Run.unfinished = None  # Its memory may be needed now.
+    model, recipe, runtime = adapters.resolve(model, recipe)
+    schedule = make_schedule(
+        train,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        replicas=runtime.replicas,
+        accumulate=recipe.accumulate,
+        validate_every=validate_every,
+    )
+    sample = narrow(first_batch(train, schedule.batch_size))
+    pixels = isinstance(train, Dataset) and train._pixels
+    engine = adapters.start(model, sample, recipe, runtime, pixels=pixels)
+    # A part of a batch is what is known to fit in memory.
+    evaluator = Evaluator(engine, train, schedule.batch_size // accumulate, "y" in sample)
+    evaluator.prepare(train)
+    validation = None if validation is None else evaluator.prepare(validation)
+    trainer = Trainer(engine, evaluator, train, schedule, run.seed)
+
+    run._runtime, run._trainer = runtime, trainer
+    run.model = None if recipe.from_factory or isinstance(model, Task) else model
+    run.settings |= {
+        "model": type(model).__name__,
+        "data": train.name,
+        "batch_size": schedule.batch_size,
+        "steps": schedule.total_steps,
+        "precision": engine.task.precision,
+        "sharding": sharding,
+        "accumulate": recipe.accumulate,
+        "framework": runtime.framework,
+        "device": runtime.device_name,
+    }
+    with run:
+        trainer.train(run, validation, contest)
+    return run
+
+
+def _check_learning_rate(rate: Any, optimizer: Any) -> None:
+    if rate is None:
+        return
+    if optimizer is not None:
+        raise Error("Got both optimizer= and learning_rate=. Set the rate in the optimizer.")
+    if not callable(rate) and not (isinstance(rate, numbers.Real) and 0 <= float(rate) < 1e38):
+        raise Error(f"learning_rate={rate!r} must be a number such as 1e-3, or a schedule.")
+
+
+def _validation(
+    validation: Any, every: int | None, stopping: int | EarlyStopping | None
+) -> tuple[Data | None, Contest | None]:
+    if validation is None:
+        if stopping is not None or every is not None:
+            option = "validate_every" if stopping is None else "early_stopping"
+            raise Error(f"{option}= needs data to score. Pass validation= too.")
+        return None, None
+    data = as_data(validation)
+    if not isinstance(data, Dataset) and data.one_shot:
+        raise Error("validation= is read many times, and a generator only once. Give a Dataset.")
+    if stopping is None:
+        return data, None
+    if not isinstance(stopping, EarlyStopping):
+        stopping = EarlyStopping(check_count("early_stopping", stopping))
+    return data, Contest(stopping)

@@ -1,0 +1,66 @@
+"""What a hand-written loop needs from its framework."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tpukit.data.adapt import Data
+from tpukit.data.batch import Batch, scale_pixels
+from tpukit.data.dataset import Dataset
+from tpukit.profiling.compilation import compile_seconds
+from tpukit.runtime import Runtime
+from tpukit.training.feed import Feed
+from tpukit.training.progress import Clock
+from tpukit.training.schedule import Schedule
+
+
+def batches(
+    data: Data, schedule: Schedule, seed: int, before: int, runtime: Runtime
+) -> Iterator[Batch]:
+    """The batches that `fit` would train on: JAX arrays on the mesh, or NumPy for TensorFlow."""
+    from tpukit.tasks.placement import Placement
+
+    size = schedule.batch_size
+    placement = None if runtime.mesh is None else Placement(runtime.mesh)
+    feed = Feed(data, size, seed, placement.local_rows(size) if placement else np.arange(size))
+    for batch in feed.batches(before, schedule.total_steps):
+        if isinstance(data, Dataset) and data._pixels:
+            batch = scale_pixels(batch)
+        yield placement.put_local_rows(batch, size, axis=0) if placement else batch
+
+
+@contextmanager
+def timing_compilation(clock: Clock) -> Iterator[None]:
+    before = compile_seconds()
+    try:
+        yield
+    finally:
+        clock.add("compile", compile_seconds() - before)
+
+
+def device_seconds(step: Callable[..., Any], args: tuple[Any, ...]) -> float:
+    """The time of one call, on copies of the arguments, which it may donate or change."""
+    import jax
+
+    def copy(leaf: Any) -> Any:
+        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
+
+    times = []
+    for _ in range(7):
+        copies = jax.block_until_ready(jax.tree.map(copy, args))
+        started = time.perf_counter()
+        jax.block_until_ready((step(*copies), [c for c in copies if _lives(c)]))
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])  # The first call may compile.
+
+
+def _lives(argument: Any) -> bool:
+    """A step may return nothing, and update an NNX module in place: then wait for that."""
+    import jax
+
+    leaves = jax.tree.leaves(argument)
+    return not any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)

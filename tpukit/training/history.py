@@ -1,0 +1,82 @@
+"""Every metric at every step, kept compactly, and thinned for drawing."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+_MOST_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Curve:
+    """At most about 200 points, each the mean of an equal share of a metric's values."""
+
+    steps: tuple[float, ...]
+    values: tuple[float, ...]
+
+
+class Series:
+    def __init__(self) -> None:
+        self.steps, self.values = array("q"), array("d")
+        self._width = 1
+        self._means = np.empty((0, 2))
+
+    def curve(self) -> Curve:
+        """Reads only the values that are new, so a million steps draw as fast as a hundred."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            while len(self.values) > self._width * _MOST_POINTS:
+                pairs = len(self._means) // 2
+                self._means = self._means[: 2 * pairs].reshape(pairs, 2, 2).mean(axis=1)
+                self._width *= 2
+            done = len(self._means) * self._width
+            new = np.column_stack([self.steps[done:], self.values[done:]])
+            full = len(new) // self._width * self._width
+            means = new[:full].reshape(-1, self._width, 2).mean(axis=1)
+            points = self._means = np.concatenate([self._means, means])
+            if 2 * (len(new) - full) >= self._width:  # Fewer values would make the end jump.
+                points = np.concatenate([points, new[full:].mean(axis=0, keepdims=True)])
+        return Curve(tuple(points[:, 0].tolist()), tuple(points[:, 1].tolist()))
+
+
+class History:
+    def __init__(self) -> None:
+        self.series: dict[str, Series] = {}
+
+    def add(self, name: str, steps: Iterable[int], values: Iterable[float]) -> None:
+        if (series := self.series.get(name)) is None:
+            series = self.series[name] = Series()
+        series.steps.extend(steps)
+        series.values.extend(values)
+
+    def names(self) -> list[str]:
+        """The loss first, and each validation metric after its training twin."""
+
+        def key(name: str) -> tuple[bool, str, bool]:
+            base = name.removeprefix("val_")
+            return base != "loss", base, base != name
+
+        return sorted(self.series, key=key)
+
+    def pairs(self) -> dict[str, list[tuple[int, float]]]:
+        return {
+            name: list(zip(self.series[name].steps, self.series[name].values, strict=True))
+            for name in self.names()
+        }
+
+    def curves(self) -> dict[str, Curve]:
+        return {name: self.series[name].curve() for name in self.names()}
+
+    def at(self, step: int) -> dict[str, float]:
+        """The last validation by this step, and means of the 20 noisy steps that led to it."""
+        found = {}
+        for name in self.names():
+            series = self.series[name]
+            end = bisect_right(series.steps, step)
+            start = min(end - 1, bisect_right(series.steps, step - 20))
+            if end:
+                recent = series.values[end - 1 if name.startswith("val_") else start : end]
+                found[name] = sum(recent) / len(recent)
+        return found

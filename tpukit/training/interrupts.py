@@ -1,0 +1,41 @@
+"""Holding back Ctrl-C while a step owns the only copy of the state."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """Between `hold` and `release`, a first interrupt waits; a second one does not."""
+
+    def __init__(self) -> None:
+        self._previous: Any = None
+        self._waiting = False
+
+    def hold(self) -> None:
+        # Only the main thread gets signals, or may handle them.
+        if self._previous is None and threading.current_thread() is threading.main_thread():
+            handler = signal.getsignal(signal.SIGINT)
+            if callable(handler):
+                self._previous = handler
+                signal.signal(signal.SIGINT, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._waiting = not self._waiting
+        if not self._waiting:
+            self._previous(number, frame)
+
+    def release(self) -> None:
+        if (previous := self._previous) is None:
+            return
+        signal.signal(signal.SIGINT, previous)
+        self._previous, waiting, self._waiting = None, self._waiting, False
+        if waiting:
+            previous(signal.SIGINT, None)
+
+    def __enter__(self) -> None:
+        self.hold()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

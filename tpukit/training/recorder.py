@@ -1,0 +1,53 @@
+"""Metrics from a hand-written loop, fetched late so that the loop never waits for them."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tpukit.errors import Error
+from tpukit.tasks.engine import is_loss
+from tpukit.training.history import History
+
+_MOST_PENDING = 64
+
+
+class Recorder:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._pending: deque[tuple[int, dict[str, Any]]] = deque()
+
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if not isinstance(metrics, Mapping):
+            raise Error('record takes a dict of metrics, as in: run.record({"loss": loss})')
+        for name, value in metrics.items():
+            shape = getattr(value, "shape", () if isinstance(value, numbers.Real) else None)
+            if not isinstance(name, str) or shape is None or math.prod(shape) != 1:
+                got = f"the shape {shape}" if shape else f"the value {value!r:.40}"
+                raise Error(f"The metric {name!r} has {got}. Record one number, under a name.")
+            if hasattr(value, "copy_to_host_async"):
+                value.copy_to_host_async()
+        self._pending.append((step, dict(metrics)))
+
+    def settle(self, *, leave: int = _MOST_PENDING) -> None:
+        """Record all that is ready, and wait for any others but the last few."""
+        while self._pending and (len(self._pending) > leave or self._first_is_ready()):
+            step, metrics = self._pending.popleft()
+            values = {name: float(np.asarray(value).item()) for name, value in metrics.items()}
+            for name, value in values.items():
+                if is_loss(name) and not math.isfinite(value):
+                    self._pending.clear()
+                    raise Error(
+                        f"The {name} became {'NaN' if math.isnan(value) else 'infinite'} at step "
+                        f"{step}, so training stopped. Lower the learning rate, or look for NaN "
+                        "in the data, log(0) and division by 0."
+                    )
+            for name, value in values.items():
+                self._history.add(name, [step], [value])
+
+    def _first_is_ready(self) -> bool:
+        values = self._pending[0][1].values()
+        return all(value.is_ready() for value in values if hasattr(value, "is_ready"))

@@ -1,0 +1,166 @@
+"""The loop behind `fit`. It hands blocks of steps to an engine, and reads results a little late."""
+
+import statistics
+import time
+from collections import deque
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tpukit.data.adapt import Data
+from tpukit.data.prefetch import prefetch
+from tpukit.errors import Error
+from tpukit.tasks.engine import Engine, Outcome, is_loss
+from tpukit.training.blocks import Block, Blocks
+from tpukit.training.evaluation import Evaluator
+from tpukit.training.schedule import Schedule
+from tpukit.training.stopping import Contest
+
+if TYPE_CHECKING:
+    from tpukit.training.run import Run
+
+_BLOCKS_IN_FLIGHT = 2  # The device always has its next block, so reading results never idles it.
+
+
+class Trainer:
+    def __init__(
+        self, engine: Engine, evaluator: Evaluator, data: Data, schedule: Schedule, seed: int
+    ) -> None:
+        self.engine, self.evaluator, self.schedule = engine, evaluator, schedule
+        self.blocks = Blocks(engine, data, schedule, seed, evaluator.check)
+        self._pending: deque[tuple[Block, Outcome, float]] = deque()
+        self._best: Any = None
+
+    def train(self, run: "Run", validation: Data | None, contest: Contest | None) -> None:
+        """Train to the end. On every way out, the model has the weights of step `run.step`."""
+        try:
+            with run._clock.timing("setup"):
+                self.blocks.keep()
+            with closing(prefetch(self.blocks.after(run.step, validation is not None))) as blocks:
+                for block in run._waiting_for(blocks):
+                    self._start(run, block)
+                    due = block.last_step == self.schedule.next_validation(block.before)
+                    if due and validation is not None and self._validate(run, validation, contest):
+                        run.status = "stopped early"
+                        break
+            self._settle(run, 0)
+            with run._clock.timing("setup"), run._interrupts:
+                if contest is not None and contest.best_step not in (None, run.step):
+                    self.engine.restore(self._best)
+                run.best_step = contest.best_step if contest else None
+                self.engine.finalize()
+        except BaseException as error:
+            self._salvage(run, error)
+            raise
+        else:
+            with run._clock.timing("setup"), run._interrupts:
+                run.model = self.engine.export()
+        finally:
+            self._best = None
+            self._pending.clear()
+            self.engine.keep(None)
+
+    def _salvage(self, run: "Run", error: BaseException) -> None:
+        with run._interrupts:
+            try:
+                try:
+                    self._settle(run, 0)
+                except Error as earlier:
+                    error.add_note(f"Before this: {earlier}")
+                run.model = self.engine.export()
+            except Exception:
+                run._trainer = None
+                kept = "" if run.model is None else " The model has those that it started with."
+                error.add_note(f"The weights in training were lost with the device's state.{kept}")
+
+    def _start(self, run: "Run", block: Block) -> None:
+        if block.signature not in run._shapes.seen:
+            self._settle(run, 0)  # Or their time would count as compiling.
+        run._shapes.note(block.signature, block.before + 1)
+        with run._clock.timing("compile"):
+            self.engine.compile(block.staged)
+        scale = run.learning_rate_scale
+        with run._interrupts:
+            outcome = self.engine.train(block.staged, block.before, range(block.count), scale)
+            self._pending.append((block, outcome, scale))
+        self._settle(run, _BLOCKS_IN_FLIGHT)
+        run._tick()
+
+    def _settle(self, run: "Run", leave: int) -> None:
+        """Wait for all blocks but the last few, and record them."""
+        while len(self._pending) > leave:
+            block, outcome, scale = self._pending[0]
+            sound = bool(np.asarray(outcome.sound))  # The only wait for the device.
+            with run._interrupts:
+                self._pending.popleft()
+                if sound:
+                    run._add_steps(outcome.names, np.asarray(outcome.table)[: block.count])
+                else:
+                    self._pending.clear()
+                    raise self._find_bad_step(run, block, scale)
+
+    def _find_bad_step(self, run: "Run", block: Block, scale: float) -> Error:
+        """The engine undid the whole block. Take its steps again singly, up to the bad one."""
+        self.engine.rearm()
+        for index in range(block.count):
+            outcome = self.engine.train(block.staged, block.before, range(index, index + 1), scale)
+            row = np.asarray(outcome.table)[index : index + 1]
+            if not np.asarray(outcome.sound):
+                break
+            run._add_steps(outcome.names, row)
+        self.engine.rearm()
+        values = zip(outcome.names, row.flat, strict=True)
+        bad = [(name, value) for name, value in values if is_loss(name) and not np.isfinite(value)]
+        what = f"The {bad[0][0]} became {_spell(bad[0][1])}" if bad else "The update became NaN"
+        return Error(
+            f"{what} at step {block.before + index + 1}, so training stopped. The model keeps its "
+            f"weights from step {run.step}. {self._likely_cause(block.before + index)}"
+        )
+
+    def _likely_cause(self, before: int) -> str:
+        if found := self.blocks.find_non_finite(before):
+            return f"{found} Fill in or remove such values."
+        half = ', try precision="float32",' if self.engine.task.precision == "float16" else ""
+        return (
+            f"Lower the learning rate{half} or scale the inputs; in a loss of your own, look for "
+            "log(0), division by 0 and labels that no output stands for."
+        )
+
+    def _validate(self, run: "Run", validation: Data, contest: Contest | None) -> bool:
+        """Whether to stop."""
+        self._settle(run, 0)
+        with run._clock.timing("validation"):
+            metrics = self.evaluator.validate(validation)
+            for name, value in metrics.items():
+                run._history.add(f"val_{name}", [run.step], [value])
+            if contest is not None and contest.enter(run.step, metrics):
+                self._best = self.engine.snapshot()
+        run._tick()
+        return contest is not None and contest.over and run.step < self.schedule.total_steps
+
+    def device_seconds(self) -> float:
+        """One step's time on the devices alone: a copy of the state, on data already there."""
+        try:
+            self.blocks.keep()
+            staged = self.blocks.for_timing()
+            self.engine.compile(staged)
+            with self.engine.scratch():
+                return (
+                    statistics.median(self._time_blocks(staged) for _ in range(5))
+                    / self.blocks.length
+                )
+        finally:
+            self.engine.keep(None)
+
+    def _time_blocks(self, staged: Any, count: int = 2) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            self.engine.rearm()
+            outcome = self.engine.train(staged, 0, range(self.blocks.length), 0.0)
+        np.asarray(outcome.sound)
+        return (time.perf_counter() - started) / count
+
+
+def _spell(value: float) -> str:
+    return "NaN" if np.isnan(value) else "infinite"
