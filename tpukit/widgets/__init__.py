@@ -1,0 +1,1 @@
+"""Thin views of plain records: cards, pictures and the live dashboard."""

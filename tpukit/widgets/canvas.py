@@ -1,0 +1,60 @@
+"""matplotlib figures in tpukit's style, made without pyplot and its global state."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from tpukit.widgets.style import INK
+
+WIDTH_INCHES = 7.4
+_DOTS_PER_INCH = 150  # Shown at 100, so it stays sharp on dense screens.
+_STYLE: dict[Any, Any] = {
+    "font.size": 8.5,
+    "text.parse_math": False,  # A class named "$5-$10" stays text.
+    "text.usetex": False,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": "#80808066",
+    "axes.facecolor": "none",
+    "axes.grid": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 9,
+    "axes.titleweight": "bold",
+    "axes.formatter.use_mathtext": False,
+    "grid.color": "#808080",
+    "grid.alpha": 0.22,
+    "xtick.color": INK,
+    "ytick.color": INK,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "legend.frameon": False,
+}
+
+
+def picture(draw: Callable[[Figure], None]) -> tuple[str, dict[str, int]]:
+    """What `draw` puts on a figure, as a base64 PNG and the size to show it at."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The text form has the name whole.
+        figure = Figure(figsize=(WIDTH_INCHES, 3), layout="constrained")
+        draw(figure)
+        output = io.BytesIO()
+        figure.savefig(output, format="png", dpi=_DOTS_PER_INCH, transparent=True)
+    return base64.b64encode(output.getvalue()).decode(), {"width": round(WIDTH_INCHES * 100)}
+
+
+def headed(figure: Any, title: str, lines: list[str], body_inches: float) -> Any:
+    """Write a title and lines of text, and give the part of the figure that is left below."""
+    head_inches = 0.34 + 0.18 * len(lines)
+    figure.set_figheight(head_inches + body_inches)
+    head, body = figure.subfigures(2, 1, height_ratios=[head_inches, body_inches])
+    head.text(0.006, 1 - 0.06 / head_inches, title, size=11, weight="bold", va="top")
+    for number, line in enumerate(lines):
+        head.text(0.006, 1 - (0.32 + 0.18 * number) / head_inches, line, va="top")
+    return body
