@@ -1,0 +1,102 @@
+"""Steady examples a second on Fashion-MNIST (batch 128, Adam): `tk.fit` beside its peers.
+
+    python benchmarks/speed.py [--repeats 5] [--models mlp cnn]
+
+The contenders run in real Jupyter kernels, so the dashboard is on; one kernel has Keras on JAX
+and one on TensorFlow. They take turns, and each figure is the median of its turns.
+"""
+
+import argparse
+import ast
+import os
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+CONTENDERS = [
+    ("tk.fit, Flax", "jax", "tpukit_flax"),
+    ("tk.fit, Keras on JAX", "jax", "tpukit_keras"),
+    ("tk.fit, Keras on TensorFlow", "tensorflow", "tpukit_keras"),
+    ("Keras fit, JAX", "jax", "keras_fit"),
+    ("Keras fit, JAX, steps_per_execution=12", "jax", "keras_fit_fused"),
+    ("Keras fit, TensorFlow", "tensorflow", "keras_fit"),
+    ("Flax guide's loop", "jax", "flax_guide"),
+    ("Jitted loop by hand", "jax", "by_hand"),
+    ("Whole epoch in one scan", "jax", "one_scan"),
+]
+
+
+@contextmanager
+def kernel(backend):
+    """Gives a function that evaluates an expression in a fresh kernel."""
+    manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    variables = {"KERAS_BACKEND": backend, "TPUKIT_DISPLAY": "widgets", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    manager.start_kernel(cwd=Path(__file__).parent, env=os.environ | variables)
+    client = manager.client()
+    client.start_channels()
+
+    def evaluate(expression):
+        code = f"import contenders; result = {expression}"
+        reply = client.execute_interactive(
+            code, user_expressions={"result": "result"}, output_hook=lambda _: None
+        )["content"]
+        if reply["status"] != "ok":
+            raise RuntimeError("\n".join(reply["traceback"]))
+        return ast.literal_eval(reply["user_expressions"]["result"]["data"]["text/plain"])
+
+    try:
+        client.wait_for_ready()
+        yield evaluate
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def fresh_seconds(setup, statement):
+    code = f"from time import time; {setup}; t = time(); {statement}; print(time() - t)"
+    runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7)]
+    return statistics.median(runs)
+
+
+def compare(kernels, model, repeats):
+    rates = {title: [] for title, _, _ in CONTENDERS}
+    for _ in range(repeats):
+        for title, backend, function in CONTENDERS:
+            rates[title].append(kernels[backend](f"contenders.{function}({model!r})"))
+    median = {title: statistics.median(each) for title, each in rates.items()}
+    print(f"\n| {model.upper()} | examples/s | range |\n|---|--:|--:|")
+    for title, each in rates.items():
+        print(f"| {title} | {median[title]:,.0f} | {min(each):,.0f} to {max(each):,.0f} |")
+
+    fastest = max((title for title in median if not title.startswith("tk.")), key=median.get)
+    for ours, peer, target in (
+        ("tk.fit, Flax", fastest, 0.9),
+        ("tk.fit, Keras on JAX", "Keras fit, JAX", 1.0),
+        ("tk.fit, Keras on TensorFlow", "Keras fit, TensorFlow", 1.0),
+    ):
+        ratio = median[ours] / median[peer]
+        verdict = "met" if ratio >= target else "MISSED"
+        print(f"{ours} / {peer}: {ratio:.2f} (target {target}: {verdict})")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--models", nargs="+", choices=["mlp", "cnn"], default=["mlp", "cnn"])
+    options = parser.parse_args()
+    print(f"import tpukit: {fresh_seconds('pass', 'import tpukit'):.3f} s (target 0.2)")
+    print(f"detect(): {fresh_seconds('import tpukit', 'tpukit.detect()'):.3f} s (target 1)")
+    with ExitStack() as stack:
+        kernels = {name: stack.enter_context(kernel(name)) for name in ("jax", "tensorflow")}
+        print(kernels["jax"]("contenders.describe()"))
+        for model in options.models:
+            compare(kernels, model, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
