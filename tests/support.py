@@ -97,19 +97,22 @@ class Watcher:
     """Stands in for the dashboard, and calls `action(run)` at each update."""
 
     def __init__(self, monkeypatch, action):
-        from tpukit.training import run
+        from tpukit.training import watching
         from tpukit.widgets import views
 
         self.action = action
-        monkeypatch.setattr(run, "_UPDATE_SECONDS", 0)
+        monkeypatch.setattr(watching, "UPDATE_SECONDS", 0)
         monkeypatch.setattr(views, "watch", self.watch)
 
     def watch(self, run):
         self.run = run
         return self
 
+    def poll(self):
+        pass
+
     def update(self, progress):
         self.action(self.run)
 
-    def close(self, progress):
+    def finish(self, progress):
         del self.run

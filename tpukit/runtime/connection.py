@@ -48,7 +48,7 @@ def connect(
     if devices is not None:
         devices = check_count("devices", devices)
     host = hosts.this_host()
-    latest = next(reversed(_live.values()), None)
+    latest = connected()
     framework = framework or (latest.framework if latest else "jax" if mesh is not None else None)
     if mesh is not None and framework != "jax":
         raise Error('mesh= is for JAX. Leave it out, or pass framework="jax".')
@@ -73,9 +73,13 @@ def connect(
 
 def live_runtime(framework: str | None = None) -> Runtime:
     """The runtime of this framework, or the latest one. It connects if nobody has."""
-    if framework is None and _live:
-        return next(reversed(_live.values()))
-    return _live[framework] if framework in _live else connect(framework=framework)
+    live = connected() if framework is None else _live.get(framework)
+    return live or connect(framework=framework)
+
+
+def connected() -> Runtime | None:
+    """The latest runtime, if anyone has connected."""
+    return next(reversed(_live.values()), None)
 
 
 def _local_count(runtime: Runtime) -> int:

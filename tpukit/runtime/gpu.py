@@ -1,14 +1,17 @@
 """NVIDIA GPUs, read through NVML and the driver's files. Neither makes a CUDA context."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from tpukit.display import Problem
 from tpukit.runtime.host import Host, read_text, within
 
+T = TypeVar("T")
 _NVML_SECONDS = 0.6  # A driver that is not in persistence mode can take seconds to wake.
 
 
@@ -38,7 +41,7 @@ def find_gpus(host: Host) -> tuple[list[Gpu], list[Problem]]:
     return [], [Problem("gpu-hidden", "warning", message, fix)]
 
 
-def _visible(gpus: list[Gpu], chosen: str) -> list[Gpu]:
+def _visible(gpus: list[T], chosen: str) -> list[T]:
     """NVML ignores CUDA_VISIBLE_DEVICES; CUDA reads it up to its first invalid entry."""
 
     def valid(entry: str) -> bool:
@@ -49,33 +52,47 @@ def _visible(gpus: list[Gpu], chosen: str) -> list[Gpu]:
 
 
 def _ask_nvml() -> list[Gpu] | None:
+    def describe(ask: Callable[[str], Any]) -> Gpu:
+        memory, version = ask("MemoryInfo"), ask("CudaComputeCapability")
+        name = ask("Name") or "NVIDIA GPU"
+        return Gpu(name, memory and memory.total, version and version[0] + version[1] / 10)
+
+    return _for_each_gpu(describe)
+
+
+def gpu_usage() -> list[tuple[int | None, int | None, float | None]]:
+    """Bytes used, bytes in all and the share of time busy, for each visible GPU."""
+
+    def read(ask: Callable[[str], Any]) -> tuple[int | None, int | None, float | None]:
+        memory, rates = ask("MemoryInfo"), ask("UtilizationRates")
+        return memory and memory.used, memory and memory.total, rates and rates.gpu / 100
+
+    readings, chosen = _for_each_gpu(read) or [], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return readings
+    return [] if "-" in chosen else _visible(readings, chosen)  # A UUID does not say which it is.
+
+
+def _for_each_gpu(read: Callable[[Callable[[str], Any]], T]) -> list[T] | None:
+    """`read` gets a function that puts a question, such as "Name", to NVML about one GPU."""
     import pynvml
 
-    def optional(query: Callable[[Any], Any], handle: Any) -> Any:
+    def ask(handle: Any, question: str) -> Any:
         try:
-            return query(handle)
+            return getattr(pynvml, f"nvmlDeviceGet{question}")(handle)
         except pynvml.NVMLError:  # Any query may be unsupported, on a MIG part for one.
             return None
 
-    def describe(index: int) -> Gpu:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        version = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-        return Gpu(
-            pynvml.nvmlDeviceGetName(handle),
-            memory and memory.total,
-            version and version[0] + version[1] / 10,
-        )
-
-    def ask() -> list[Gpu]:
+    def read_all() -> list[T]:
         pynvml.nvmlInit()
         try:
-            return [describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [read(partial(ask, handle)) for handle in handles]
         finally:
             pynvml.nvmlShutdown()
 
     try:
-        return within(_NVML_SECONDS, ask)
+        return within(_NVML_SECONDS, read_all)
     except (pynvml.NVMLError, TimeoutError):
         return None
 

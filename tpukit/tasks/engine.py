@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tpukit.data.batch import Batch
+from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
 from tpukit.tasks.task import Task
 
@@ -30,6 +31,8 @@ class Outcome:
 class Engine(Protocol):
     task: Task
     runtime: Runtime
+    work: Work | None
+    """Of one step, once planned, if the framework lets it be counted."""
 
     def plan(self, sample: Batch, *, pixels: bool, data_bytes: int | None) -> tuple[int, bool]:
         """The steps to fuse in a block, and whether to `keep` data of this size on the devices."""

@@ -18,7 +18,7 @@ from tpukit.tasks import losses
 from tpukit.tasks.jax_steps import accumulate, all_finite, select
 from tpukit.tasks.labels import check_range
 from tpukit.tasks.placement import Placement
-from tpukit.tasks.task import Recipe, Step, Task
+from tpukit.tasks.task import DEFAULT_RATE, Recipe, Step, Task
 
 _MATRIX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
 _FIRST_LOSS_SCALE = 2.0**15
@@ -95,6 +95,7 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         train_step=steps.train,
         test_step=steps.test,
         export=partial(_write_back, model),
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(parts[0])),
         precision=steps.precision,
         **described,
     )
@@ -102,6 +103,13 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
 
 def _split(model: Any) -> tuple[Any, ...]:
     return nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+
+def plain_variables(model: Any) -> Any:
+    """An NNX module's variables as nested dicts, without random state; anything else as it is."""
+    if not isinstance(model, nnx.Module):
+        return model
+    return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))
 
 
 def _write_back(model: Any, state: dict[str, Any]) -> Any:
@@ -125,7 +133,7 @@ def _matrix_layers(model: Any) -> list[Any]:
 
 def _optimizer(recipe: Recipe) -> Any:
     if recipe.optimizer is None:
-        rate = 1e-3 if recipe.learning_rate is None else recipe.learning_rate
+        rate = DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
         return optax.with_extra_args_support(optax.adam(rate))
     if not isinstance(recipe.optimizer, optax.GradientTransformation):
         raise Error(

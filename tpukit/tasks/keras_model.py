@@ -1,5 +1,6 @@
 """What Keras models need on either backend. Every private Keras name is in the keras_* files."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ import keras
 from tpukit.data.batch import Batch, model_inputs
 from tpukit.errors import Error, warn
 from tpukit.tasks.labels import check_range
-from tpukit.tasks.task import Recipe
+from tpukit.tasks.task import DEFAULT_RATE, Recipe
 
 _ABSENT = object()
 
@@ -97,7 +98,7 @@ def compile_if_needed(model: Any, sample: Batch, recipe: Recipe) -> None:
         else:
             loss = keras.losses.BinaryCrossentropy(logits)
             metrics = [keras.metrics.BinaryAccuracy("accuracy", threshold=0.0 if logits else 0.5)]
-    rate = 1e-3 if recipe.learning_rate is None else recipe.learning_rate
+    rate = DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
     optimizer = recipe.optimizer or keras.optimizers.Adam(rate)
     model.compile(optimizer=optimizer, loss=recipe.loss or loss, metrics=metrics)
 
@@ -141,7 +142,7 @@ def _ends_in_probabilities(model: Any) -> bool:
     return name.lower() in ("softmax", "sigmoid")
 
 
-def describe_outputs(model: Any, sample: Batch) -> dict[str, Any]:
+def _describe_outputs(model: Any, sample: Batch) -> dict[str, Any]:
     """The task's fields that follow from the compiled loss."""
     loss = model.loss[0] if isinstance(model.loss, list) and len(model.loss) == 1 else model.loss
     if loss is None or isinstance(loss, list | tuple | dict) or "y" not in sample:
@@ -225,6 +226,15 @@ class Trainee:
         ]
         slots = [variable for each in (self.optimizer, *others) for variable in each.variables]
         return [*self.model.trainable_variables, *self.model.non_trainable_variables, *slots]
+
+    def task_fields(self, sample: Batch) -> dict[str, Any]:
+        """Those of the task's fields that are the same on every backend."""
+        return {
+            "finalize": self.finalize,
+            "parameters": sum(math.prod(weight.shape) for weight in self.model.trainable_weights),
+            "precision": self.precision,
+            **_describe_outputs(self.model, sample),
+        }
 
     @contextmanager
     def training(self, learning_rate_scale: Any) -> Iterator[None]:

@@ -51,11 +51,9 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         train_step=steps.train,
         evaluate=steps.evaluate,
         predict_step=steps.predict,
-        finalize=trainee.finalize,
         export=steps.export,
-        precision=trainee.precision,
         framework="tensorflow",
-        **keras_model.describe_outputs(model, sample),
+        **trainee.task_fields(sample),
     )
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from tpukit.data.batch import Batch
 
+DEFAULT_RATE = 1e-3
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -65,6 +67,8 @@ class Task:
     """Raises for NumPy labels that the loss cannot take."""
     outputs: str | None = None
     """What `predict_step` gives: "logits", "probabilities" or "numbers"."""
+    parameters: int | None = None
+    """How many numbers are trained, for comparing runs."""
     precision: str = "float32"
     framework: str = "jax"
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tpukit.data.batch import Batch, narrow
 from tpukit.errors import Error
+from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
 from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss
 from tpukit.tasks.task import Recipe, Step, Task
@@ -20,7 +21,7 @@ class TensorFlowEngine:
     TensorFlow copies a variable when it is next written, so they cost one copy a block.
     """
 
-    work = None
+    work: Work | None = None
 
     def __init__(self, task: Task, runtime: Runtime, recipe: Recipe) -> None:
         self.task, self.runtime = task, runtime

@@ -1,14 +1,18 @@
 """`fit`: check the options, then put a task, its data and a run together."""
 
+import contextvars
 import numbers
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
 from tpukit.data.adapt import Data, as_data, first_batch
 from tpukit.data.batch import narrow
 from tpukit.data.dataset import Dataset
-from tpukit.errors import Error, check_choice, check_count
+from tpukit.errors import Error, check_choice, check_count, warn
 from tpukit.tasks import adapters
-from tpukit.tasks.task import Recipe, Task
+from tpukit.tasks.task import DEFAULT_RATE, Recipe, Task
 from tpukit.training.evaluation import Evaluator
 from tpukit.training.run import Run
 from tpukit.training.schedule import make_schedule
@@ -35,6 +39,7 @@ def fit(
     validate_every: int | None = None,
     early_stopping: int | EarlyStopping | None = None,
     seed: int = 0,
+    background: bool = False,
 ) -> Run:
     """Train a model on every device of the runtime, and return the `Run`.
 
@@ -56,6 +61,8 @@ def fit(
         accumulate: Into how many parts to cut each batch, to use less memory for the same update.
         early_stopping: How many validations without a new best to allow, or an `EarlyStopping`.
         seed: Fixes the order of the data, and a Flax model's dropout.
+        background: Return at once, and train in a thread; `run.wait()` waits for it. Colab does
+            not draw a thread's updates, so there it warns and trains in the cell.
     """
     check_choice("precision", precision, ("auto", "float32", "bfloat16", "float16"))
     check_choice("sharding", sharding, ("data", "fsdp"))
@@ -93,11 +100,15 @@ def fit(
     validation = None if validation is None else evaluator.prepare(validation)
     trainer = Trainer(engine, evaluator, train, schedule, run.seed)
 
-    run._runtime, run._trainer = runtime, trainer
+    run._use(runtime)
+    run._trainer = trainer
     run.model = None if recipe.from_factory or isinstance(model, Task) else model
     run.settings |= {
         "model": type(model).__name__,
+        "parameters": engine.task.parameters,
         "data": train.name,
+        "examples": schedule.examples,
+        **_describe_optimizer(model, recipe),
         "batch_size": schedule.batch_size,
         "steps": schedule.total_steps,
         "precision": engine.task.precision,
@@ -106,9 +117,50 @@ def fit(
         "framework": runtime.framework,
         "device": runtime.device_name,
     }
+    if background and runtime.platform.startswith("colab"):
+        warn("Colab does not draw updates from a thread, so this run stays in its cell.")
+    elif background:
+        _train_in_background(run, validation, contest)
+        return run
     with run:
         trainer.train(run, validation, contest)
     return run
+
+
+def _train_in_background(run: Run, validation: Data | None, contest: Contest | None) -> None:
+    ended: Future[None] = Future()
+    handed_over = threading.Event()
+
+    def train() -> None:
+        handed_over.wait()
+        try:
+            with ExitStack() as stack:
+                stack.push(run)  # Its exit alone: the cell has entered it, and drawn its dashboard.
+                releases_memory(run._fitted("train").train)(run, validation, contest)
+        except BaseException as error:
+            ended.set_exception(error)
+        else:
+            ended.set_result(None)
+
+    run._ended = ended
+    run.__enter__()
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(train,), name="tpukit")
+    thread.start()
+    run._controls.open(thread.ident or 0)
+    handed_over.set()
+
+
+def _describe_optimizer(model: Any, recipe: Recipe) -> dict[str, Any]:
+    """As far as it can be told: an Optax transformation keeps its settings to itself."""
+    own: Any = getattr(model, "optimizer", None)
+    if hasattr(own, "get_config"):
+        name, rate = type(own).__name__, own.get_config().get("learning_rate")
+    elif recipe.optimizer is not None or isinstance(model, Task):
+        return {"optimizer": "custom", "learning_rate": None}
+    else:
+        name, rate = "Adam", DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
+    constant = isinstance(rate, numbers.Real)
+    return {"optimizer": name, "learning_rate": float(f"{rate:.6g}") if constant else "a schedule"}
 
 
 def _check_learning_rate(rate: Any, optimizer: Any) -> None:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 _MOST_POINTS = 200
+RATE_SCALE = "learning_rate_scale"
+"""Kept beside the metrics, with one entry for each change."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,17 @@ class History:
             base = name.removeprefix("val_")
             return base != "loss", base, base != name
 
-        return sorted(self.series, key=key)
+        return sorted(self.series.keys() - {RATE_SCALE}, key=key)
 
     def pairs(self) -> dict[str, list[tuple[int, float]]]:
         return {
             name: list(zip(self.series[name].steps, self.series[name].values, strict=True))
-            for name in self.names()
+            for name in (*self.names(), *self.series.keys() & {RATE_SCALE})
         }
+
+    def last(self, name: str, count: int) -> tuple[tuple[int, float], ...]:
+        series = self.series.get(name) or Series()
+        return tuple(zip(series.steps[-count:], series.values[-count:], strict=True))
 
     def curves(self) -> dict[str, Curve]:
         return {name: self.series[name].curve() for name in self.names()}

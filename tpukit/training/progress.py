@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tpukit.display import Card, format_number, format_seconds
+from tpukit.runtime.usage import Usage
 from tpukit.training.history import Curve
 
 
@@ -18,6 +19,7 @@ class Clock:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._started = time.perf_counter()
         self._stopped: float | None = None
+        self._aside_since: float | None = None
 
     def stop(self) -> None:
         self._stopped = time.perf_counter()
@@ -29,16 +31,22 @@ class Clock:
     @property
     def training(self) -> float:
         """Waiting for input included: it is part of what a step costs."""
-        claimed = sum(seconds for cause, seconds in self.seconds.items() if cause != "input")
-        return max(1e-9, self.elapsed - claimed)
+        aside = [seconds for cause, seconds in self.seconds.copy().items() if cause != "input"]
+        now = self._stopped or self._aside_since or time.perf_counter()
+        return max(1e-9, now - self._started - sum(aside))
 
     @contextmanager
     def timing(self, cause: str) -> Iterator[None]:
+        if self._aside_since is not None:  # Inside another cause, which has all of this time.
+            yield
+            return
         started = time.perf_counter()
+        self._aside_since = None if cause == "input" else started
         try:
             yield
         finally:
             self.add(cause, time.perf_counter() - started)
+            self._aside_since = None
 
     def add(self, cause: str, seconds: float) -> None:
         if self._stopped is None:
@@ -47,19 +55,30 @@ class Clock:
 
 @dataclass(frozen=True)
 class Progress:
-    """A run at one moment. Its size is bounded, however long the run."""
+    """A run at one moment. Its size is bounded, however long the run. None means unknown."""
 
     status: str
     step: int
     total_steps: int | None
     elapsed_seconds: float
-    examples_per_second: float | None
-    seconds_left: float | None
     metrics: dict[str, float]
     curves: dict[str, Curve]
-    device: str | None
-    precision: str | None
-    best_step: int | None
+    examples_per_second: float | None = None
+    seconds_left: float | None = None
+    device: str | None = None
+    precision: str | None = None
+    best_step: int | None = None
+    flops_utilisation: float | None = None
+    """The step's matrix operations a second, over the chips' peak."""
+    input_share: float | None = None
+    """Of the training time, how much the loop spent waiting for data."""
+    memory: Usage | None = None
+    recompilations: int = 0
+    saved_step: int | None = None
+    cost_usd: float | None = None
+    rate_changes: tuple[tuple[int, float], ...] = ()
+    """The last few changes of the learning-rate scale, each with the first step that had it."""
+    error: str | None = None
 
     def card(self) -> Card:
         total = f" of {self.total_steps:,}" if self.total_steps else ""
@@ -69,14 +88,25 @@ class Progress:
         rows.append(("Time", format_seconds(self.elapsed_seconds)))
         if self.device:
             rows.append(("Device", ", ".join(filter(None, (self.device, self.precision)))))
+        if self.flops_utilisation is not None:
+            rows.append(("FLOPs used", f"{self.flops_utilisation:.1%} of the peak"))
+        if self.cost_usd is not None:
+            rows.append(("Cost", f"about ${self.cost_usd:,.2f}"))
+        for step, scale in self.rate_changes[-1:]:
+            rows.append(("Learning rate", f"× {scale:g} from step {step:,}"))
         if self.best_step is not None:
             rows.append(("Weights", f"the best, from step {self.best_step:,}"))
+        if self.error:
+            rows.append(("Error", self.error))
         return Card(f"Run {self.status} at step {self.step:,}{total}", tuple(rows))
 
 
 class Watcher(Protocol):
-    """Something that shows a run as it goes."""
+    """Something that shows a run as it goes. The loop's own thread calls it."""
+
+    def poll(self) -> None:
+        """Take in any clicks. Called often."""
 
     def update(self, progress: Progress) -> None: ...
 
-    def close(self, progress: Progress) -> None: ...
+    def finish(self, progress: Progress) -> None: ...

@@ -2,9 +2,15 @@
 
 import math
 import numbers
+import os
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,24 +20,28 @@ from tpukit.data.adapt import as_data
 from tpukit.data.batch import Batch, signature
 from tpukit.data.prefetch import prefetch
 from tpukit.display import Card, Displayable
-from tpukit.errors import Error, check_count, warn
+from tpukit.errors import Error, check_count
 from tpukit.profiling.profile import Profile, divide_step
 from tpukit.runtime import Runtime, live_runtime
+from tpukit.runtime.usage import usd_per_hour
 from tpukit.training import hand_loop
+from tpukit.training.controls import Controls
 from tpukit.training.evaluation import Evaluation
+from tpukit.training.export import write_model
 from tpukit.training.feed import ShapeWatch
-from tpukit.training.history import History
+from tpukit.training.history import RATE_SCALE, History
 from tpukit.training.interrupts import Interrupts
-from tpukit.training.progress import Clock, Progress, Watcher
+from tpukit.training.progress import Clock, Progress
 from tpukit.training.recorder import Recorder
 from tpukit.training.schedule import make_schedule
 from tpukit.training.tracebacks import releases_memory
+from tpukit.training.watching import Watching, describe
 
 if TYPE_CHECKING:
     from tpukit.training.trainer import Trainer
 
 T = TypeVar("T")
-_UPDATE_SECONDS = 0.4
+_LIVE = ("running", "paused")
 
 
 class Run(Displayable):
@@ -39,7 +49,8 @@ class Run(Displayable):
 
     Attributes:
         step: How many steps are done.
-        status: "new", "running", "finished", "stopped early", "interrupted" or "failed".
+        status: "new", "running" or "paused"; then "finished", "stopped", "stopped early",
+            "interrupted" or "failed".
         model: The trained model; in a loop of your own, the last state that was recorded.
         best_step: With early stopping, the step whose weights the model holds.
         settings: What the run was asked to do, and what "auto" became.
@@ -57,7 +68,11 @@ class Run(Displayable):
         self.model: Any = None
         self.best_step: int | None = None
         self.settings: dict[str, Any] = {"seed": self.seed}
-        self._learning_rate_scale = 1.0
+        self._wanted_scale = self._scale = 1.0
+        self._scale_is_read = False
+        self._saved_step: int | None = None
+        self._usd_per_hour: float | None = None
+        self._error: str | None = None
         self._runtime: Runtime | None = None
         self._trainer: Trainer | None = None
         self._history = History()
@@ -65,16 +80,19 @@ class Run(Displayable):
         self._clock = Clock()
         self._shapes = ShapeWatch()
         self._interrupts = Interrupts()
-        self._watcher: Watcher | None = None
-        self._next_update = 0.0
+        self._controls = Controls()
+        self._watching = Watching(lambda: None)
+        self._ended: Future[None] | None = None
+        """Of a run in the background."""
         self._open_step: int | None = None
         """The step whose batch `batches` has handed out."""
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's `(step, value)` pairs. Validation metrics are named "val_..."."""
-        self._recorder.settle(leave=0)
-        return self._history.pairs()
+        if self._trainer is None and self._controls.in_loop:
+            self._recorder.settle(leave=0)
+        return self._controls.call(self._history.pairs)
 
     @property
     def precision(self) -> str | None:
@@ -83,39 +101,77 @@ class Run(Displayable):
 
     @property
     def learning_rate_scale(self) -> float:
-        """What to multiply the learning rate by. In your own loop, pass it to your step."""
-        return self._learning_rate_scale
+        """What to multiply the learning rate by. In your own loop, pass it to your step.
+
+        `history["learning_rate_scale"]` has each change, with the first step that used it.
+        """
+        if self._trainer is None and self._controls.in_loop:
+            self._scale_is_read = True
+            return self._scale_for(self.step + 1)
+        return self._wanted_scale
 
     @learning_rate_scale.setter
     def learning_rate_scale(self, scale: float) -> None:
         if not isinstance(scale, numbers.Real) or not 0 <= scale < math.inf:
             raise Error(f"learning_rate_scale={scale!r} must be a number, 0 or more.")
-        self._learning_rate_scale = float(scale)
+        self._wanted_scale = float(scale)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether `stop` was called. `batches` then ends; a loop without it should check this."""
+        return self._controls.stopping
+
+    def pause(self) -> None:
+        """Halt after the steps under way, until `resume` or `stop`."""
+        self._controls.paused = True
+
+    def resume(self) -> None:
+        self._controls.paused = False
+
+    def stop(self) -> None:
+        """End normally after the steps under way."""
+        self._controls.stopping = True
+
+    def wait(self) -> "Run":
+        """Wait for a run in the background, and raise the error that ended it, if one did."""
+        if self._ended is not None:
+            self._ended.result()
+        return self
 
     def __enter__(self) -> "Run":
         if self.status != "new":
             raise Error(f"This run is {self.status}. Make a new tk.Run() to train again.")
+        display.mode()  # A mistyped setting is an error, unlike a failure to draw.
         Run.unfinished = None
         self.status, self._clock = "running", Clock()
-        self._watcher = display.load_views().watch(self)
+        self._controls.open(threading.get_ident())
+        with self._clock.timing("setup"):
+            self._watching = Watching(lambda: display.load_views().watch(self))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._recorder.settle(leave=0)
-        except Exception:
-            if kind is None:  # Otherwise the error that ended the loop is the one to see.
-                kind = Error
+        except Exception as late:
+            if error is None:  # Otherwise the error that ended the loop is the one to see.
+                self._end(late)
                 raise
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._clock.stop()
+        if isinstance(error, KeyboardInterrupt):
+            self.status, Run.unfinished = "interrupted", self
+        elif error is not None:
+            self.status, Run.unfinished = "failed", self
+            self._error = f"{type(error).__name__}: {error}"[:400]
+        elif self.status != "stopped early":
+            cut_short = self.stopping and self.step != self.settings.get("steps")
+            self.status = "stopped" if cut_short else "finished"
+        try:
+            self._controls.close()
+            self._watching.close(self)
         finally:
-            self._clock.stop()
-            if kind is not None:
-                self.status = "interrupted" if issubclass(kind, KeyboardInterrupt) else "failed"
-                Run.unfinished = self
-            elif self.status == "running":
-                self.status = "finished"
-            self._show(final=True)
-            self._watcher = None
             self._interrupts.release()
 
     def batches(
@@ -133,7 +189,7 @@ class Run(Displayable):
         self._check_running("batches")
         data = as_data(data)
         with self._clock.timing("setup"):
-            runtime = self._runtime = live_runtime()
+            runtime = self._use(live_runtime())
         schedule = make_schedule(
             data, batch_size=batch_size, epochs=epochs, steps=steps, replicas=runtime.replicas
         )
@@ -175,12 +231,14 @@ class Run(Displayable):
     @releases_memory
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Evaluation:
         """Score this run's weights on every example, exactly once."""
-        return self._fitted("evaluate").evaluator.evaluate(data, batch_size)
+        evaluator = self._fitted("evaluate").evaluator
+        return self._controls.call(partial(evaluator.evaluate, data, batch_size))
 
     @releases_memory
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's raw outputs as NumPy arrays, one row an example, in order."""
-        return self._fitted("predict").evaluator.predict(data, batch_size)
+        evaluator = self._fitted("predict").evaluator
+        return self._controls.call(partial(evaluator.predict, data, batch_size))
 
     @releases_memory
     def profile(self, step: Callable[..., Any] | None = None, *args: Any) -> Profile:
@@ -189,6 +247,9 @@ class Run(Displayable):
         It times a few more steps on a copy of the state, so the weights stay as they are. After
         a loop of your own, pass its step and arguments: `run.profile(step, state, batch)`.
         """
+        return self._controls.call(partial(self._profile, step, args))
+
+    def _profile(self, step: Callable[..., Any] | None, args: tuple[Any, ...]) -> Profile:
         if not self.step:
             raise Error("This run has not taken a step, so there is nothing to profile yet.")
         seconds = self._clock.training / self.step
@@ -207,24 +268,32 @@ class Run(Displayable):
             **divide_step(seconds, device, self._clock.seconds["input"] / self.step),
         )
 
+    def save(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the weights as they are now, and give the file's path.
+
+        A Keras model becomes a `.keras` file, and anything else a `.safetensors` file. Without a
+        path, it goes into a new folder under `runs`.
+        """
+        return self._controls.call(partial(self._save, path))
+
+    def _save(self, path: str | os.PathLike[str] | None) -> Path:
+        model = self.model
+        if self._trainer is not None and self.status in _LIVE:
+            model = self._trainer.current_model()
+        if model is None:
+            raise Error("This run has no state to save. Pass state= to run.record.")
+        target = self._folder / f"step-{self.step}" if path is None else Path(path)
+        written = write_model(model, target.expanduser(), named=path is not None)
+        self._saved_step = self.best_step or self.step
+        return written
+
+    @cached_property
+    def _folder(self) -> Path:
+        return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
     def progress(self) -> Progress:
         """The run at this moment, as its dashboard shows it."""
-        total, batch_size = self.settings.get("steps"), self.settings.get("batch_size")
-        training = self._clock.training
-        pace = (training + self._clock.seconds["validation"]) / self.step if self.step else None
-        return Progress(
-            status=self.status,
-            step=self.step,
-            total_steps=total,
-            elapsed_seconds=self._clock.elapsed,
-            examples_per_second=(batch_size and self.step * batch_size / training) or None,
-            seconds_left=pace * max(0, total - self.step) if pace and total else None,
-            metrics=self._history.at(self.best_step or self.step),
-            curves=self._history.curves(),
-            device=self._runtime.device_name if self._runtime else None,
-            precision=self.precision,
-            best_step=self.best_step,
-        )
+        return self._controls.call(partial(describe, self))
 
     def card(self) -> Card:
         return self.progress().card()
@@ -233,7 +302,7 @@ class Run(Displayable):
         return f"<Run {self.status} at step {self.step:,}>"
 
     def _check_running(self, method: str) -> None:
-        if self.status != "running":
+        if self.status not in _LIVE:
             raise Error(f"This run is {self.status}. Call {method} inside `with tk.Run() as run:`.")
 
     def _fitted(self, method: str) -> "Trainer":
@@ -250,7 +319,7 @@ class Run(Displayable):
 
     def _waiting_for(self, items: Iterable[T]) -> Iterator[T]:
         iterator = iter(items)
-        while True:
+        while not self.stopping:
             with self._clock.timing("input"):
                 item = next(iterator, None)
             if item is None:
@@ -263,16 +332,30 @@ class Run(Displayable):
             self._history.add(name, steps, values)
         self.step += len(table)
 
-    def _tick(self) -> None:
-        if self._watcher is not None and time.monotonic() >= self._next_update:
-            self._show(final=False)
-            self._next_update = time.monotonic() + _UPDATE_SECONDS
+    def _use(self, runtime: Runtime) -> Runtime:
+        self._runtime, self._usd_per_hour = runtime, usd_per_hour(runtime)
+        return runtime
 
-    def _show(self, *, final: bool) -> None:
-        if (watcher := self._watcher) is None:
+    def _scale_for(self, step: int) -> float:
+        """The learning-rate scale for this step and those after it."""
+        if (wanted := self._wanted_scale) != self._scale:
+            self._scale = wanted
+            self._history.add(RATE_SCALE, [step], [wanted])
+        return wanted
+
+    def _tick(self) -> None:
+        """Between steps: draw, take in clicks, and halt if anyone has asked."""
+        self._watching.tick(self)
+        if not self._controls.wanted:
             return
-        try:
-            (watcher.close if final else watcher.update)(self.progress())
-        except Exception as error:  # A picture is not worth a run.
-            self._watcher = None
-            warn(f"The dashboard failed, and the run goes on without it: {error!r}")
+        self._recorder.settle(leave=0)
+        if self._trainer is not None:
+            self._trainer.settle(self, 0)
+        with self._clock.timing("halted"):
+            while self._controls.wanted:
+                self._controls.serve()
+                if self._controls.wanted:
+                    self.status = "paused"
+                    time.sleep(0.02)
+                    self._watching.tick(self)
+        self.status = "running"

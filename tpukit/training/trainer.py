@@ -31,10 +31,12 @@ class Trainer:
         self.blocks = Blocks(engine, data, schedule, seed, evaluator.check)
         self._pending: deque[tuple[Block, Outcome, float]] = deque()
         self._best: Any = None
+        self._training = False
 
     def train(self, run: "Run", validation: Data | None, contest: Contest | None) -> None:
         """Train to the end. On every way out, the model has the weights of step `run.step`."""
         try:
+            self._training = True
             with run._clock.timing("setup"):
                 self.blocks.keep()
             with closing(prefetch(self.blocks.after(run.step, validation is not None))) as blocks:
@@ -44,7 +46,7 @@ class Trainer:
                     if due and validation is not None and self._validate(run, validation, contest):
                         run.status = "stopped early"
                         break
-            self._settle(run, 0)
+            self.settle(run, 0)
             with run._clock.timing("setup"), run._interrupts:
                 if contest is not None and contest.best_step not in (None, run.step):
                     self.engine.restore(self._best)
@@ -57,7 +59,7 @@ class Trainer:
             with run._clock.timing("setup"), run._interrupts:
                 run.model = self.engine.export()
         finally:
-            self._best = None
+            self._best, self._training = None, False
             self._pending.clear()
             self.engine.keep(None)
 
@@ -65,7 +67,7 @@ class Trainer:
         with run._interrupts:
             try:
                 try:
-                    self._settle(run, 0)
+                    self.settle(run, 0)
                 except Error as earlier:
                     error.add_note(f"Before this: {earlier}")
                 run.model = self.engine.export()
@@ -76,18 +78,18 @@ class Trainer:
 
     def _start(self, run: "Run", block: Block) -> None:
         if block.signature not in run._shapes.seen:
-            self._settle(run, 0)  # Or their time would count as compiling.
+            self.settle(run, 0)  # Or their time would count as compiling.
         run._shapes.note(block.signature, block.before + 1)
         with run._clock.timing("compile"):
             self.engine.compile(block.staged)
-        scale = run.learning_rate_scale
+        scale = run._scale_for(block.before + 1)
         with run._interrupts:
             outcome = self.engine.train(block.staged, block.before, range(block.count), scale)
             self._pending.append((block, outcome, scale))
-        self._settle(run, _BLOCKS_IN_FLIGHT)
+        self.settle(run, _BLOCKS_IN_FLIGHT)
         run._tick()
 
-    def _settle(self, run: "Run", leave: int) -> None:
+    def settle(self, run: "Run", leave: int) -> None:
         """Wait for all blocks but the last few, and record them."""
         while len(self._pending) > leave:
             block, outcome, scale = self._pending[0]
@@ -129,7 +131,7 @@ class Trainer:
 
     def _validate(self, run: "Run", validation: Data, contest: Contest | None) -> bool:
         """Whether to stop."""
-        self._settle(run, 0)
+        self.settle(run, 0)
         with run._clock.timing("validation"):
             metrics = self.evaluator.validate(validation)
             for name, value in metrics.items():
@@ -139,10 +141,16 @@ class Trainer:
         run._tick()
         return contest is not None and contest.over and run.step < self.schedule.total_steps
 
+    def current_model(self) -> Any:
+        """The model with a copy of the weights in training, which later steps will not donate."""
+        with self.engine.scratch():
+            return self.engine.export()
+
     def device_seconds(self) -> float:
         """One step's time on the devices alone: a copy of the state, on data already there."""
         try:
-            self.blocks.keep()
+            if not self._training:
+                self.blocks.keep()
             staged = self.blocks.for_timing()
             self.engine.compile(staged)
             with self.engine.scratch():
@@ -151,7 +159,8 @@ class Trainer:
                     / self.blocks.length
                 )
         finally:
-            self.engine.keep(None)
+            if not self._training:
+                self.engine.keep(None)
 
     def _time_blocks(self, staged: Any, count: int = 2) -> float:
         started = time.perf_counter()

@@ -1,0 +1,62 @@
+"""Steering a run from elsewhere: a button, or another thread. It all acts between steps."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Controls:
+    def __init__(self) -> None:
+        self.paused = False
+        self.stopping = False
+        self._owner: int | None = None
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._lock = threading.Lock()
+
+    @property
+    def wanted(self) -> bool:
+        """Whether the loop must halt for a moment."""
+        return bool(self._jobs) or (self.paused and not self.stopping)
+
+    @property
+    def in_loop(self) -> bool:
+        return self._owner == threading.get_ident()
+
+    def open(self, thread: int) -> None:
+        self._owner = thread
+
+    def close(self) -> None:
+        with self._lock:
+            self._owner = None
+        self.serve()
+
+    def submit(self, job: Callable[[], T]) -> "Future[T]":
+        """Have the loop do this at its next halt, or do it now if the run has ended."""
+        future: Future[T] = Future()
+        with self._lock:
+            self._jobs.append((job, future))
+            ended = self._owner is None
+        if ended:
+            self.serve()
+        return future
+
+    def call(self, job: Callable[[], T]) -> T:
+        """The job's result, from a moment when no step is using the state."""
+        return job() if self._owner is None or self.in_loop else self.submit(job).result()
+
+    def serve(self) -> None:
+        while True:
+            try:
+                job, future = self._jobs.popleft()
+            except IndexError:
+                return
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)  # It belongs to whoever asked, and spares the run.
+                if not isinstance(error, Exception):
+                    raise

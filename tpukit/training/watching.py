@@ -1,0 +1,78 @@
+"""Telling a run's watcher what is going on: seldom, and never at the run's expense."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tpukit.errors import warn
+from tpukit.runtime.usage import memory_in_use, peak_flops
+from tpukit.training.history import RATE_SCALE
+from tpukit.training.progress import Progress, Watcher
+
+if TYPE_CHECKING:
+    from tpukit.training.run import Run
+
+POLL_SECONDS = 0.1
+UPDATE_SECONDS = 0.4
+
+
+class Watching:
+    def __init__(self, make: Callable[[], Watcher | None]) -> None:
+        self._watcher: Watcher | None = None
+        self._next_poll = self._next_update = 0.0
+        self._try(lambda: setattr(self, "_watcher", make()))
+
+    def tick(self, run: "Run") -> None:
+        now = time.monotonic()
+        if (watcher := self._watcher) is None or now < min(self._next_poll, self._next_update):
+            return
+        self._next_poll = now + POLL_SECONDS
+        self._try(watcher.poll)
+        if self._watcher and now >= self._next_update:
+            self._next_update = now + UPDATE_SECONDS
+            self._try(lambda: watcher.update(describe(run)))
+        if self._watcher is None:
+            run.resume()  # The button for that has gone.
+
+    def close(self, run: "Run") -> None:
+        if (watcher := self._watcher) is not None:
+            self._try(lambda: watcher.finish(describe(run)))
+        self._watcher = None
+
+    def _try(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:  # A picture is not worth a run.
+            self._watcher = None
+            warn(f"The dashboard failed, and the run goes on without it: {error!r}")
+
+
+def describe(run: "Run") -> Progress:
+    clock, runtime, step = run._clock, run._runtime, run.step
+    total, batch_size = run.settings.get("steps"), run.settings.get("batch_size")
+    training = clock.training
+    pace = (training + clock.seconds["validation"]) / step if step else None
+    work = run._trainer.engine.work if run._trainer else None
+    peak = peak_flops(runtime, run.precision) if runtime and run.precision else None
+    flops = work.flops * step if work and work.bounded else None
+    return Progress(
+        status=run.status,
+        step=step,
+        total_steps=total,
+        elapsed_seconds=clock.elapsed,
+        metrics=run._history.at(run.best_step or step),
+        curves=run._history.curves(),
+        examples_per_second=step * batch_size / training if step and batch_size else None,
+        seconds_left=pace * max(0, total - step) if pace and total else None,
+        device=runtime.device_name if runtime else None,
+        precision=run.precision,
+        best_step=run.best_step,
+        flops_utilisation=flops / training / peak if flops and peak else None,
+        input_share=min(1.0, clock.seconds["input"] / training) if step and batch_size else None,
+        memory=memory_in_use(runtime) if runtime else None,
+        recompilations=max(0, len(run._shapes.seen) - 1),
+        saved_step=run._saved_step,
+        cost_usd=None if run._usd_per_hour is None else run._usd_per_hour * clock.elapsed / 3600,
+        rate_changes=run._history.last(RATE_SCALE, 20),
+        error=run._error,
+    )
