@@ -10,10 +10,11 @@ from tpukit import display
 from tpukit.errors import Error, Notice
 
 if TYPE_CHECKING:
-    from tpukit import data, models
+    from tpukit import data, models, widgets
     from tpukit.runtime import connect, detect
     from tpukit.tasks import Loss, Task
     from tpukit.training import EarlyStopping, Run, fit
+    from tpukit.widgets.workbench import studio
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,8 @@ __all__ = [
     "detect",
     "fit",
     "models",
+    "studio",
+    "widgets",
 ]
 
 _HOMES = {
@@ -38,6 +41,7 @@ _HOMES = {
     "EarlyStopping": "training",
     "Run": "training",
     "fit": "training",
+    "studio": "widgets.workbench",
 }
 
 display.load_views = lambda: importlib.import_module("tpukit.widgets.views")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tpukit.errors import Error
+from tpukit.widgets.uploads import LARGEST_BYTES
 
 QUICKSTART = "01_quickstart.ipynb"
 _PACKAGE = Path(__file__).parents[1]
@@ -87,6 +88,9 @@ def lab(folder: Path | None, jupyter_options: list[str]) -> None:
         folder = Path("tpukit-notebooks") if source.parent == _PACKAGE else source
     copy_tutorials(source, folder)
     command = [sys.executable, "-m", "jupyterlab", str(folder.absolute() / QUICKSTART)]
+    # A larger message would close the kernel's connection, and an upload is one message.
+    limit = {"websocket_max_message_size": 2 * LARGEST_BYTES}
+    command.append(f"--ServerApp.tornado_settings={limit}")
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         command.append("--allow-root")
     sys.stdout.flush()

@@ -38,23 +38,28 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def picture(draw: Callable[[Figure], None]) -> tuple[str, dict[str, int]]:
-    """What `draw` puts on a figure, as a base64 PNG and the size to show it at."""
+def picture(draw: Callable[[Figure], None], mark: str = "tpukit") -> tuple[str, dict[str, int]]:
+    """What `draw` puts on a figure, as a base64 PNG and the size to show it at.
+
+    The mark is written at the start of the file, so that a style rule can pick the picture out.
+    """
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The text form has the name whole.
         figure = Figure(figsize=(WIDTH_INCHES, 3), layout="constrained")
         draw(figure)
         output = io.BytesIO()
-        figure.savefig(output, format="png", dpi=_DOTS_PER_INCH, transparent=True)
+        figure.savefig(
+            output, format="png", dpi=_DOTS_PER_INCH, transparent=True, metadata={"Software": mark}
+        )
     return base64.b64encode(output.getvalue()).decode(), {"width": round(WIDTH_INCHES * 100)}
 
 
-def headed(figure: Any, title: str, lines: list[str], body_inches: float) -> Any:
+def headed(figure: Any, title: str, lines: list[str], body_inches: float, **font: Any) -> Any:
     """Write a title and lines of text, and give the part of the figure that is left below."""
     head_inches = 0.34 + 0.18 * len(lines)
     figure.set_figheight(head_inches + body_inches)
     head, body = figure.subfigures(2, 1, height_ratios=[head_inches, body_inches])
     head.text(0.006, 1 - 0.06 / head_inches, title, size=11, weight="bold", va="top")
     for number, line in enumerate(lines):
-        head.text(0.006, 1 - (0.32 + 0.18 * number) / head_inches, line, va="top")
+        head.text(0.006, 1 - (0.32 + 0.18 * number) / head_inches, line, va="top", **font)
     return body

@@ -1,39 +1,137 @@
-"""The live view of a run in a notebook, which becomes a picture when the run ends."""
+"""The live view of a run, with its controls. It becomes a picture when the run ends."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 import ipywidgets
-from IPython.display import display
 
-from tpukit.display import format_number, format_seconds
+from tpukit.display import Card, format_bytes, format_number, format_seconds
+from tpukit.profiling import Profile
+from tpukit.training import Run
 from tpukit.training.progress import Progress
-from tpukit.widgets import charts, markup, views
+from tpukit.widgets import charts, kernel, markup, usage
+from tpukit.widgets.curves import Curves
+from tpukit.widgets.panel import Panel, explain, html, labelled, reveal, row
+from tpukit.widgets.style import BLUE, INK
+
+_SCALES = (0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0, 3.0, 10.0)
+_NO_CLICKS = (
+    "This kernel cannot deliver clicks while a cell runs. To stop, interrupt it: "
+    "that is safe, and the model keeps its weights."
+)
 
 
-def live_html(progress: Progress) -> str:
+def _share(fraction: float | None) -> str:
+    return "unknown" if fraction is None else f"{fraction:.1%}"
+
+
+def summary_html(progress: Progress) -> str:
     total = f" of {progress.total_steps:,}" if progress.total_steps else ""
-    title = f"Training: step {progress.step:,}{total}" if progress.step else "Compiling"
+    paused = progress.status == "paused"
+    title = f"{'Paused at' if paused else 'Training:'} step {progress.step:,}{total}"
+    setting = ", ".join(filter(None, (progress.device, progress.precision)))
+    memory = progress.memory and progress.memory.used_bytes
+    room = progress.memory and progress.memory.total_bytes
     rows = [
         ("Examples/s", format_number(progress.examples_per_second)),
         ("Time left", format_seconds(progress.seconds_left)),
         ("Elapsed", format_seconds(progress.elapsed_seconds)),
-        *((name, format_number(value)) for name, value in list(progress.metrics.items())[:12]),
+        ("FLOPs utilisation", _share(progress.flops_utilisation)),
+        ("Input wait", _share(progress.input_share)),
+        ("Memory", format_bytes(memory) + (f" / {format_bytes(room)}" if memory and room else "")),
+        ("Recompilations", f"{progress.recompilations:,}"),
+        ("Last saved", "never" if progress.saved_step is None else f"step {progress.saved_step:,}"),
+        ("Cost so far", "unknown" if progress.cost_usd is None else f"≈ ${progress.cost_usd:,.2f}"),
     ]
-    body = markup.bar(progress.step / progress.total_steps) if progress.total_steps else ""
-    body += markup.tiles(rows)
-    body += charts.grid(charts.metric_lines(progress.curves), progress.total_steps)
-    aside = ", ".join(filter(None, (progress.device, progress.precision)))
-    return markup.frame(title, body, aside=aside)
+    metrics = [(name, format_number(value)) for name, value in progress.metrics.items()][:10]
+    done = progress.step / progress.total_steps if progress.total_steps else None
+    return (
+        markup.heading(title if progress.step or paused else "Starting", setting)
+        + ("" if done is None else markup.bar(done, INK if paused else BLUE))
+        + markup.tiles(rows)
+        + markup.tiles(metrics)
+    )
 
 
-class Dashboard:
-    def __init__(self, run: object, first: Progress) -> None:
-        self._run = run
-        self._widget = ipywidgets.HTML(live_html(first))
-        self._output = display(self._widget, display_id=True)
+class Dashboard(Panel):
+    """Its handlers only ask: the loop acts between steps, in its own thread."""
+
+    def __init__(self, run: Run, when_done: Callable[[], None]) -> None:
+        super().__init__()
+        self.run, self._when_done = run, when_done
+        self._summary, self._news = html(summary_html(run.progress())), html()
+        self._curves = Curves(self)
+        self._pause = self.button("Pause", self._toggle_pause)
+        self._save = self.button("Save now", lambda: self._ask("Saving", run.save, _saved))
+        profile = self.button("Profile now", lambda: self._ask("Profiling", run.profile, _profiled))
+        scales = sorted({*_SCALES, run._wanted_scale})
+        options = [(f"× {scale:g}", scale) for scale in scales]
+        self._scale = labelled(ipywidgets.Dropdown, "Learning rate", 180, options=options)
+        self._scale.value = run._wanted_scale
+        self.watch(lambda: setattr(run, "learning_rate_scale", self._scale.value), self._scale)
+        reveal(profile, run._trainer is not None)  # A loop of the user's own has no step to time.
+        buttons = row(
+            self._pause, self.button("Stop", self._stop), self._save, profile, self._scale
+        )
+
+        self._take_clicks = kernel.deliver_clicks(
+            [*buttons.children, *self._curves.controls.children]
+        )
+        if self._take_clicks is None and run._ended is None:
+            reveal(buttons, False)
+            reveal(self._curves.controls, False)
+            self._news.value = markup.muted(_NO_CLICKS)
+        self.body.children = self._summary, self._curves.widget, buttons, self._news, self.message
+
+    def card(self) -> Card:
+        return self.run.card()
+
+    def _toggle_pause(self) -> None:
+        pausing = not self.run._controls.paused
+        (self.run.pause if pausing else self.run.resume)()
+        self._pause.description = "Resume" if pausing else "Pause"
+
+    def _stop(self) -> None:
+        self.run.stop()
+        self._news.value = markup.muted("Stopping after the steps under way…")
+
+    def _ask(self, doing: str, job: Callable[[], Any], describe: Callable[[Any], str]) -> None:
+        def answered(future: Future[Any]) -> None:
+            error = future.exception()
+            self._news.value = (
+                markup.problem(explain(error)) if error else describe(future.result())
+            )
+
+        self._news.value = markup.muted(f"{doing}…")
+        self.run._controls.submit(job).add_done_callback(answered)
+
+    def poll(self) -> None:
+        if self._take_clicks is not None:
+            self._take_clicks()
 
     def update(self, progress: Progress) -> None:
-        self._widget.value = live_html(progress)
+        self._summary.value = summary_html(progress)
+        marks = [step for step, _ in progress.rate_changes]
+        self._curves.show(charts.metric_lines(progress.curves), progress.total_steps, marks)
+        fitting = self.run._trainer is not None
+        # A control that would do nothing is not offered.
+        reveal(self._scale, fitting or self.run._scale_is_read)
+        reveal(self._save, fitting or self.run.model is not None)
+        self._pause.description = "Resume" if self.run._controls.paused else "Pause"
+        usage.refresh_live()
 
-    def close(self, progress: Progress) -> None:
-        # A saved widget shows nothing, but an output replaced through its display id is kept.
-        views.show(self._run, replacing=self._output)
-        self._widget.close()
+    def finish(self, progress: Progress) -> None:
+        try:
+            self._when_done()
+        finally:
+            self.close()
+
+
+def _saved(path: Any) -> str:
+    return markup.muted(f"Saved the weights as {path}")
+
+
+def _profiled(profile: Profile) -> str:
+    card = profile.card()
+    return markup.section(card.title, markup.facts(card.rows))

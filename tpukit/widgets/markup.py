@@ -1,19 +1,33 @@
 """HTML for cards and panels. All text is escaped here, and takes the page's own colour."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from tpukit.display import Card, Problem
-from tpukit.widgets.style import BLUE, FONT, LINE, SEVERITY, WASH
+from tpukit.widgets.style import BLUE, FONT, LINE, SEVERITY, WASH, shorten
 
 
-def frame(title: str, body: str, *, aside: str = "") -> str:
+class Html(str):
+    """Markup that a table is to keep. Any other cell is text."""
+
+
+def heading(title: str, aside: str = "") -> str:
     return (
-        f'<div class="tpukit" style="font:13px/1.5 {FONT};max-width:760px;box-sizing:border-box;'
-        f'padding:12px 16px;border:1px solid {LINE};border-radius:8px;overflow-wrap:anywhere">'
         '<div style="display:flex;flex-wrap:wrap;justify-content:space-between;gap:0 16px;'
         'align-items:baseline;margin-bottom:6px">'
-        f'<b style="font-size:15px">{escape(title)}</b>{muted(aside)}</div>{body}</div>'
+        f'<b style="font-size:15px">{escape(title)}</b>{muted(aside)}</div>'
+    )
+
+
+def section(title: str, body: str) -> str:
+    return f'<div style="margin-top:10px"><b>{escape(title)}</b>{body}</div>'
+
+
+def columns(*parts: str) -> str:
+    """Side by side where there is room."""
+    return (
+        '<div style="display:grid;grid-template-columns:repeat(auto-fit,minmax(250px,1fr));'
+        f'gap:0 24px">{"".join(parts)}</div>'
     )
 
 
@@ -31,31 +45,82 @@ def facts(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def problem(found: Problem) -> str:
+    fix = f"<br>{escape(found.fix)}" if found.fix else ""
     return (
-        f'<div style="margin-top:8px;padding:6px 10px;background:{WASH};'
-        f'border-left:3px solid {SEVERITY[found.severity]}"><b>{found.severity.capitalize()}.</b> '
-        f"{escape(found.message)}<br>{escape(found.fix)}</div>"
+        f'<div role="alert" style="margin:6px 0;padding:6px 10px;background:{WASH};'
+        f'white-space:pre-wrap;border-left:3px solid {SEVERITY[found.severity]}">'
+        f"<b>{found.severity.capitalize()}.</b> {escape(found.message)}{fix}</div>"
     )
 
 
-def card(described: Card) -> str:
-    return frame(described.title, facts(described.rows) + "".join(map(problem, described.problems)))
+def card_body(described: Card) -> str:
+    problems = "".join(map(problem, described.problems))
+    return heading(described.title) + facts(described.rows) + problems
+
+
+def card(described: Card, css_class: str = "tpukit") -> str:
+    return (
+        f'<div class="{css_class}" style="font:13px/1.5 {FONT};max-width:760px;padding:12px 16px;'
+        f'box-sizing:border-box;border:1px solid {LINE};border-radius:8px;overflow-wrap:anywhere">'
+        f"{card_body(described)}</div>"
+    )
 
 
 def tiles(rows: Iterable[tuple[str, str]]) -> str:
     cells = "".join(
-        f'<div><div style="font-size:11px;opacity:.72">{escape(label)}</div>'
-        f'<div style="font-size:15px;font-variant-numeric:tabular-nums">{escape(value)}</div></div>'
+        f'<div><div style="font-size:11px;opacity:.72">{escape(shorten(label, 24))}</div>'
+        f'<div style="font-size:14px;font-variant-numeric:tabular-nums;'
+        f'opacity:{0.6 if value == "unknown" else 1}">{escape(value)}</div></div>'
         for label, value in rows
     )
     return (
-        '<div style="display:grid;grid-template-columns:repeat(auto-fill,minmax(118px,1fr));'
-        f'gap:6px 12px;margin:8px 0">{cells}</div>'
+        '<div style="display:grid;grid-template-columns:repeat(auto-fill,minmax(125px,1fr));'
+        f'gap:6px 10px;margin:8px 0">{cells}</div>'
     )
 
 
-def bar(fraction: float, colour: str = BLUE) -> str:
+def bar(fraction: float, colour: str = BLUE) -> Html:
+    return Html(
+        f'<div style="height:6px;min-width:40px;border-radius:3px;background:{LINE};'
+        f'overflow:hidden"><div style="height:6px;width:{min(fraction, 1):.1%};'
+        f'background:{colour}"></div></div>'
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> str:
+    """The first `left` columns are names; the rest are figures, and align right."""
+
+    def line(tag: str, cells: Sequence[str], style: str) -> str:
+        parts = (
+            f'<{tag} style="padding:1px 0 1px {12 if number else 0}px;white-space:nowrap;{style}'
+            f'text-align:{"left" if number < left else "right"}">{_cell(cell)}</{tag}>'
+            for number, cell in enumerate(cells)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
+    head = f"font-weight:400;font-size:11px;opacity:.72;border-bottom:1px solid {LINE};"
+    lines = [line("th", header, head)] if header else []
+    lines += [line("td", cells, "") for cells in rows]
+    return f'<div style="overflow-x:auto"><table style="width:100%">{"".join(lines)}</table></div>'
+
+
+def _cell(text: str) -> str:
+    if isinstance(text, Html):
+        return text
+    if len(text) <= 28:
+        return escape(text)
+    return f'<span title="{escape(text[:300])}">{escape(shorten(text, 28))}</span>'
+
+
+def code(source: str) -> str:
     return (
-        f'<div style="height:6px;border-radius:3px;background:{LINE};overflow:hidden">'
-        f'<div style="height:6px;width:{min(fraction, 1):.1%};background:{colour}"></div></div>'
+        f'<div style="margin-top:12px">{muted("The same in Python")}<pre class="tpukit-code" '
+        f'style="margin:2px 0 0;padding:8px 10px;background:{WASH};border-radius:5px;color:inherit;'
+        f'font:12px/1.5 ui-monospace,monospace;white-space:pre-wrap">{escape(source)}</pre></div>'
     )
+
+
+def image(png_base64: str, description: str) -> str:
+    """Inline, since Colab drops the binary buffers that an image widget would send."""
+    source = f"data:image/png;base64,{png_base64}"
+    return f'<img alt="{escape(description)}" src="{source}" style="width:100%;max-width:740px">'

@@ -10,12 +10,23 @@ from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tpukit.display import format_number, format_seconds
+from tpukit.data.dataset import Dataset
+from tpukit.display import Card, format_number, format_seconds
 from tpukit.profiling import Profile
 from tpukit.training import Evaluation
 from tpukit.training.progress import Progress
 from tpukit.widgets.canvas import headed
 from tpukit.widgets.charts import Line, metric_lines
+from tpukit.widgets.examples import (
+    Balance,
+    cells,
+    extremes,
+    is_image,
+    label_of,
+    mixed_rows,
+    viewable,
+)
+from tpukit.widgets.scores import class_scores
 from tpukit.widgets.style import BLUE, GREEN, INK, ORANGE, shorten
 
 _LINE_CHARACTERS = 112
@@ -31,58 +42,101 @@ def summary(rows: Iterable[tuple[str, str]]) -> list[str]:
         if lines and len(lines[-1]) + len(fact) + 5 <= _LINE_CHARACTERS:
             lines[-1] += f"     {fact}"
         else:
-            lines.append(fact)
-    return lines[:8]
+            lines += textwrap.wrap(fact, _LINE_CHARACTERS, max_lines=4)
+    return lines[:12]
 
 
 def draw_run(progress: Progress, figure: Figure) -> None:
-    card, charts = progress.card(), metric_lines(progress.curves)
-    rows = math.ceil(len(charts) / 2)
-    body = headed(figure, card.title, summary(card.rows), max(2.2 * rows, 0.05))
-    for number, (name, lines) in enumerate(charts.items(), 1):
-        axes = body.add_subplot(rows, min(2, len(charts)), number)
-        draw_lines(axes, name, lines)
+    card = progress.card()
+    for axes in _draw_charts(figure, card.title, summary(card.rows), metric_lines(progress.curves)):
         if progress.best_step is not None:
             axes.axvline(progress.best_step, color=INK, linestyle=":", linewidth=1, label="best")
+        for step, scale in progress.rate_changes[-3:]:
+            axes.axvline(step, color=GREEN, linestyle="--", linewidth=1, label=f"rate × {scale:g}")
         axes.legend()
 
 
-def draw_lines(axes: Any, title: str, lines: list[Line]) -> None:
-    for line in lines:
-        dots = (line.dotted and len(line.points) <= 40) or len(line.points) == 1
-        steps, values = zip(*line.points, strict=True)
-        marker = "o" if dots else ""
-        axes.plot(steps, values, color=line.colour, label=line.label, marker=marker, ms=3, lw=1.3)
-    axes.set(title=shorten(title, 40), xlabel="step", xlim=(0, None))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.grid(axis="y")
+def draw_comparison(card: Card, charts: dict[str, list[Line]], figure: Figure) -> None:
+    table = [shorten(line, 100) for line in str(card).splitlines()[1:]]
+    for axes in _draw_charts(figure, card.title, table, charts, family="monospace")[:1]:
+        axes.legend()
+
+
+def _draw_charts(
+    figure: Figure, title: str, facts: list[str], charts: dict[str, list[Line]], **font: Any
+) -> list[Any]:
+    rows = math.ceil(len(charts) / 2)
+    body = headed(figure, title, facts, max(2.2 * rows, 0.05), **font)
+    for number, (name, lines) in enumerate(charts.items(), 1):
+        axes = body.add_subplot(rows, min(2, len(charts)), number)
+        for line in lines:
+            axes.plot(
+                *zip(*line.points, strict=True),
+                color=line.colour,
+                label=shorten(line.label, 24),
+                marker="o" if line.shows_dots else "",
+                dashes=line.dashes,
+                markersize=3,
+                linewidth=1.3,
+            )
+        axes.set(title=shorten(name, 40), xlabel="step", xlim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.grid(axis="y")
+    return list(body.axes)
+
+
+def draw_dataset(data: Dataset, figure: Figure) -> None:
+    card, balance = data.card(), Balance.of(data)
+    facts = [(label, shorten(value, _LINE_CHARACTERS - 20)) for label, value in card.rows]
+    left, right = headed(figure, card.title, summary(facts), 2.3).subfigures(
+        1, 2, width_ratios=[1.7, 1]
+    )
+    rows = mixed_rows(data, balance)
+    if is_image(data[0].get("x")):
+        for place, row in enumerate(rows[:12], 1):
+            example = data[row]
+            _draw_image(
+                left.add_subplot(2, 6, place), example["x"], shorten(label_of(data, example), 12)
+            )
+    else:
+        shown = [{"label": label_of(data, data[row])} | cells(data, data[row]) for row in rows[:9]]
+        for column, name in enumerate(list(shown[0])[:4]):
+            for line, text in enumerate([name, *(each.get(name, "") for each in shown)]):
+                place, weight = (
+                    (0.01 + 0.25 * column, 0.92 - 0.095 * line),
+                    "normal" if line else "bold",
+                )
+                left.text(*place, shorten(text, 15), size=7.5, weight=weight)
+    if balance is not None:
+        names, counts = zip(*extremes(balance.counts(data.classes), 12), strict=True)
+        axes = right.add_subplot()
+        axes.barh(range(len(names)), counts, height=0.7, color=BLUE)
+        axes.set_yticks(range(len(names)), [shorten(name, 16) for name in names])
+        axes.set(title=balance.title(data.classes), xlabel="examples")
+        axes.invert_yaxis()
+
+
+def _draw_image(axes: Any, image: np.ndarray, caption: str) -> None:
+    axes.imshow(viewable(image), cmap="gray", vmin=0, vmax=1)
+    axes.set_title(caption, size=7, weight="normal", loc="center", pad=2)
+    axes.set_axis_off()
 
 
 def draw_evaluation(result: Evaluation, figure: Figure) -> None:
     card = result.card()
     body = headed(figure, card.title, summary(card.rows), 3.4)
-    left, right = body.subfigures(1, 2)
     if result.classes is None:
-        _draw_residuals(result, left.add_subplot(), right.add_subplot())
+        draw_residuals(result, body)
     else:
+        left, right = body.subfigures(1, 2)
         _draw_confusion(result, result.classes, left.add_subplot())
         _draw_mistakes(result, result.classes, right)
 
 
 def _draw_confusion(result: Evaluation, classes: Sequence[str], axes: Any) -> None:
-    assert result.labels is not None
-    assert result.predictions is not None
-    wrong = result.labels != result.predictions
-    involved = np.concatenate([result.labels[wrong], result.predictions[wrong]])
-    errors = np.bincount(involved, minlength=len(classes))
-    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_CLASSES])
-    counts = np.array(
-        [
-            np.bincount(result.predictions[result.labels == row], minlength=len(classes))[shown]
-            for row in shown
-        ]
-    )
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    scores = class_scores(result, _MOST_CLASSES)
+    shown, counts = scores.numbers, scores.confusion
+    shares = counts / np.maximum(scores.support[:, None], 1)
     axes.imshow(np.sqrt(shares), cmap=_SHADES, vmin=0, vmax=1)  # The root shows small shares.
     size = min(8.5, 250 / len(shown) / max(3, len(str(counts.max()))))
     for row, column in zip(*np.nonzero(counts), strict=True):
@@ -98,11 +152,6 @@ def _draw_confusion(result: Evaluation, classes: Sequence[str], axes: Any) -> No
     axes.spines[:].set_visible(False)
 
 
-def is_image(x: Any) -> bool:
-    shape = np.shape(x)
-    return len(shape) == 3 and shape[-1] in (1, 3, 4) and min(shape[:2]) > 1
-
-
 def _draw_mistakes(result: Evaluation, classes: Sequence[str], figure: Any) -> None:
     assert result.mistakes is not None
     assert result.labels is not None
@@ -116,21 +165,16 @@ def _draw_mistakes(result: Evaluation, classes: Sequence[str], figure: Any) -> N
         true, predicted = classes[result.labels[row]], classes[result.predictions[row]]
         sure = f"{result.confidence[row]:.0%}"
         if images and result.data is not None:
-            axes = figure.add_subplot(3, 4, place + 1)
-            image = result.data[row]["x"].astype(np.float32)
-            if image.min() < 0 or image.max() > 1:
-                image = (image - image.min()) / (np.ptp(image) or 1)
-            axes.imshow(image, cmap="gray", vmin=0, vmax=1)
             gap = "\n" if len(true) + len(predicted) > 8 else " "
             caption = f"{shorten(true, 12)}{gap}→ {shorten(predicted, 8)} {sure}"
-            axes.set_title(caption, size=7, weight="normal", loc="center", pad=2)
-            axes.set_axis_off()
+            _draw_image(figure.add_subplot(3, 4, place + 1), result.data[row]["x"], caption)
         else:
             line = f"example {row}:  {shorten(true, 14)} → {shorten(predicted, 14)}, {sure}"
             figure.text(0.03, 0.86 - 0.068 * place, line)
 
 
-def _draw_residuals(result: Evaluation, left: Any, right: Any) -> None:
+def draw_residuals(result: Evaluation, figure: Any) -> None:
+    left, right = figure.subplots(1, 2)
     assert result.labels is not None
     assert result.predictions is not None
     stride = math.ceil(result.count / 5000)  # More dots would only hide one another.

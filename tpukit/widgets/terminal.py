@@ -22,6 +22,9 @@ class Bar:
             delay=1e-9,  # Nothing to show before the first update.
         )
 
+    def poll(self) -> None:
+        """There is nothing to click."""
+
     def update(self, progress: Progress) -> None:
         facts = [f"{name} {format_number(value)}" for name, value in progress.metrics.items()]
         if progress.examples_per_second:
@@ -30,7 +33,7 @@ class Bar:
         self._bar.set_postfix_str(", ".join(facts), refresh=False)
         self._bar.update(progress.step - self._bar.n)
 
-    def close(self, progress: Progress) -> None:
+    def finish(self, progress: Progress) -> None:
         self.update(progress)
         self._bar.close()
         print(progress.card(), file=sys.stderr)

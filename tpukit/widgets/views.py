@@ -1,7 +1,12 @@
 """Which view shows which result, in a notebook or a terminal."""
 
+import secrets
 import sys
 import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -9,34 +14,57 @@ from tpukit import display
 from tpukit.display import Displayable
 from tpukit.widgets import markup
 
+_MOST_LIVE_PANELS = 20  # Each holds its data. An older one is closed, and its picture takes over.
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+# In JupyterLab, hides the "model not found" that stands in for a widget whose kernel has gone.
+_HIDE_DEAD_WIDGET = (
+    '<span class="tpukit-next"></span><style>.jp-OutputArea-child:has(.tpukit-next),'
+    ".jp-OutputArea-child:has(.tpukit-next)+.jp-OutputArea-child:not(:has(.tpukit-panel))"
+    "{display:none}</style>"
+)
 _shown_in_cell: "weakref.WeakKeyDictionary[Displayable, Any]" = weakref.WeakKeyDictionary()
+_results_panels: deque[Any] = deque()
+_box: ContextVar[Any] = ContextVar("box", default=None)
 
 
-def mimebundle(result: Displayable) -> tuple[dict[str, Any], dict[str, Any]]:
+def drawing_of(result: Any) -> Any:
+    """What draws a result's picture, or None if it is best shown as a card."""
+    kind = type(result).__name__
+    if kind not in ("Run", "Dataset", "Evaluation", "Profile"):
+        return result.drawing() if hasattr(result, "drawing") else None
+    from tpukit.widgets import pictures
+
+    if kind == "Evaluation" and result.labels is None:
+        return None
+    draw = getattr(pictures, f"draw_{kind.lower()}")
+    return partial(draw, result.progress() if kind == "Run" else result)
+
+
+def mimebundle(result: Displayable, mark: str = "tpukit") -> tuple[dict[str, Any], dict[str, Any]]:
     """The forms that a notebook stores: text always, with a picture or else a card."""
     bundle: dict[str, Any] = {"text/plain": str(result)}
     if display.mode() == "text" and display.in_notebook():
         return bundle, {}
-    if (draw := _drawing(result)) is None:
-        return bundle | {"text/html": markup.card(result.card())}, {}
+    if (draw := drawing_of(result)) is None:
+        return bundle | {"text/html": markup.card(result.card(), mark)}, {}
     from tpukit.widgets.canvas import picture
 
     # No HTML beside it: a front end would prefer that, and strip it from an untrusted notebook.
-    png, size = picture(draw)
+    png, size = picture(draw, mark)
     return bundle | {"image/png": png}, {"image/png": size}
 
 
-def _drawing(result: Any) -> Any:
-    kind = type(result).__name__
-    if kind not in ("Run", "Evaluation", "Profile"):
-        return None
-    from tpukit.widgets import pictures
+def _publish(bundle: dict[str, Any], metadata: Any = None, replacing: Any = None) -> Any:
+    from IPython.display import display as publish
 
-    if kind == "Run":
-        return partial(pictures.draw_run, result.progress())
-    if kind == "Profile":
-        return partial(pictures.draw_profile, result)
-    return None if result.labels is None else partial(pictures.draw_evaluation, result)
+    if replacing is not None:
+        return replacing.update(bundle, metadata=metadata, raw=True)
+    return publish(bundle, metadata=metadata, raw=True, display_id=True)
+
+
+def _publish_widget(widget: Any, text: str) -> Any:
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return _publish({_WIDGET: view, "text/plain": text})
 
 
 def _cell() -> Any:
@@ -45,28 +73,75 @@ def _cell() -> Any:
     return getattr(get_ipython(), "execution_count", None)
 
 
-def show(result: Any, *, replacing: Any = None) -> None:
-    """Display a result that its function also returns."""
-    _publish(result, replacing)
-    _shown_in_cell[result] = _cell()
-
-
-def display_result(result: Displayable) -> None:
+def display_result(result: Any) -> None:
     """What IPython calls. `connect()` and `fit()` at a cell's end have shown themselves already."""
-    if _shown_in_cell.pop(result, -1) != _cell():
-        _publish(result, None)
+    if _shown_in_cell.pop(result, -1) == _cell():
+        return
+    if display.mode() == "widgets" and (panel := _panel_for(result)):
+        _display_panel(panel)
+    else:
+        _publish(*mimebundle(result))
 
 
-def _publish(result: Displayable, replacing: Any) -> None:
-    from IPython.display import display as publish
+def _panel_for(result: Any) -> Any:
+    kind = type(result).__name__
+    panel: Any
+    if kind == "Dataset":
+        from tpukit.widgets.preview import Preview
 
-    bundle, metadata = mimebundle(result)
-    (replacing.update if replacing else publish)(bundle, metadata=metadata, raw=True)
+        panel = Preview(result)
+    elif kind == "Evaluation" and result.labels is not None:
+        from tpukit.widgets.explorer import Explorer
+
+        panel = Explorer(result)
+    else:
+        return result if hasattr(result, "widget") else None
+    _results_panels.append(panel)
+    if len(_results_panels) > _MOST_LIVE_PANELS:
+        _results_panels.popleft().close()
+    return panel
 
 
-def announce(result: Displayable) -> None:
+def _display_panel(panel: Any) -> None:
+    """The live panel, then its saved form. A widget is not saved, so both are needed.
+
+    The panel carries a rule that hides the saved form, which so appears when the panel is gone.
+    """
+
+    def saved_form() -> tuple[dict[str, Any], dict[str, Any]]:
+        mark = f"tpukit-{secrets.token_hex(6)}"
+        bundle, metadata = mimebundle(panel, mark)
+        start = bundle.get("image/png", "")[:120]  # The mark is in the PNG's first bytes.
+        target = f'img[src^="data:image/png;base64,{start}"]' if start else f".{mark}"
+        rules = f"{target}{{display:none}}.jp-OutputArea-child:has({target}){{display:none}}"
+        panel.saved_form.value = f"<style>{rules}</style>"
+        return bundle, metadata
+
+    form = saved_form()
+    _publish({"text/html": _HIDE_DEAD_WIDGET, "text/plain": ""})
+    _publish_widget(panel.widget, "")
+    output = _publish(*form)
+    panel.on_change = lambda: _publish(*saved_form(), replacing=output)
+
+
+@contextmanager
+def shown_in(box: Any) -> Iterator[None]:
+    """Put the dashboards of runs in this widget, and leave cards to the caller."""
+    token = _box.set(box)
+    try:
+        yield
+    finally:
+        _box.reset(token)
+
+
+def announce(result: Displayable, replacing: Any = None) -> None:
+    """Show a result that its function also returns."""
+    if _box.get() is not None:
+        return
     if display.mode() in ("widgets", "static"):
-        show(result)
+        _publish(*mimebundle(result), replacing=replacing)
+        if replacing is None:
+            _shown_in_cell[result] = _cell()
     elif display.mode() == "text":
         print(result, file=sys.stderr)
 
@@ -77,22 +152,39 @@ class _Final:
     def __init__(self, run: Any) -> None:
         self._run = run
 
-    def update(self, progress: Any) -> None:
-        """Nothing: without widgets, each update would be one more output to send."""
+    def poll(self) -> None:
+        """There is nothing to click."""
 
-    def close(self, progress: Any) -> None:
-        show(self._run)
+    def update(self, progress: Any) -> None:
+        """Without widgets, each update would be one more output to send."""
+
+    def finish(self, progress: Any) -> None:
+        announce(self._run)
 
 
 def watch(run: Any) -> Any:
     """A `Watcher` for a run that is starting, or None if nothing is to be shown."""
-    mode = display.mode()
-    if mode == "widgets":
-        from tpukit.widgets.dashboard import Dashboard
-
-        return Dashboard(run, run.progress())
-    if mode == "text":
+    mode, box = display.mode(), _box.get()
+    if box is None and mode == "text":
         from tpukit.widgets.terminal import Bar
 
         return Bar()
-    return _Final(run) if mode == "static" else None
+    if box is None and mode != "widgets":
+        return _Final(run) if mode == "static" else None
+    from tpukit.widgets.canvas import picture
+    from tpukit.widgets.dashboard import Dashboard
+    from tpukit.widgets.panel import html
+
+    def leave_picture() -> None:
+        if box is not None:
+            box.children = (html(markup.image(picture(drawing_of(run))[0], str(run))),)
+        else:  # A saved widget shows nothing, but an output replaced through its id is kept.
+            announce(run, replacing=output)
+
+    dashboard = Dashboard(run, leave_picture)
+    if box is not None:
+        box.children = (dashboard.body,)
+    else:
+        output = _publish_widget(dashboard.widget, "Training…")
+        _shown_in_cell[run] = _cell()
+    return dashboard

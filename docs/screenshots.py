@@ -1,0 +1,121 @@
+"""Photographs every panel in a real JupyterLab, in both themes.
+
+    python -m docs.screenshots [FOLDER]
+
+Without a folder, it writes only those that the README shows, into docs/pictures. It needs
+Chromium, and Debian's dataset-fashion-mnist or a network.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.browser.lab import choose, control, jupyter_lab, open_tab, press, type_in
+
+IN_README = {"dashboard-light", "dashboard-dark", "explorer-light", "studio-data-dark"}
+CELLS = [
+    """
+import numpy as np, pandas as pd, tpukit as tk
+from pathlib import Path
+from PIL import Image
+from sklearn.datasets import load_diabetes
+
+clothes = tk.data.load("fashion_mnist", split="test")
+for number in range(600):
+    folder = Path("clothes", clothes.classes[clothes[number]["y"]].split("/")[0])
+    folder.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.uint8(255 - 255 * clothes[number]["x"][..., 0])).save(folder / f"{number}.png")
+Path("clothes/Bag/cut short.png").write_bytes(b"")
+patients = load_diabetes(as_frame=True, scaled=False).frame
+patients.loc[::20, "bmi"] = None
+patients.to_csv("diabetes.csv", index=False)
+tk.connect()
+""",
+    """
+train, test = tk.data.load("fashion_mnist").split(0.05)
+run = tk.fit(tk.models.mlp(train, hidden=(512, 256)), train, validation=test, epochs=12, batch_size=128)
+""",
+    "run.evaluate(test)",
+    """
+small = tk.fit(tk.models.mlp(train, hidden=(32,)), train, validation=test, epochs=6, batch_size=128)
+""",
+    'tk.widgets.compare({"large": run, "small": small})',
+    "tk.widgets.monitor()",
+    'loader = tk.widgets.data_loader("diabetes.csv", label="target"); loader',
+    """
+fitted = tk.fit(tk.models.mlp(loader.train), loader.train, epochs=200, learning_rate=0.01)
+fitted.evaluate(loader.test)
+""",
+    "tk.studio()",
+]
+
+
+def main(folder, wanted):
+    with tempfile.TemporaryDirectory() as scratch, jupyter_lab(Path(scratch), 860, 1.5) as lab:
+        notebook = lab(*CELLS)
+        themes = ["Light", "Dark"]
+
+        def shoot(name, output, selector=".tpukit-panel"):
+            for number, theme in enumerate(list(themes)):
+                if number:
+                    notebook.theme(theme)
+                    themes.reverse()
+                if wanted(stem := f"{name}-{theme.lower()}"):
+                    notebook.page.mouse.move(0, 0)
+                    output.locator(selector).first.screenshot(path=folder / f"{stem}.png")
+                    Image.open(folder / f"{stem}.png").quantize(255).save(folder / f"{stem}.png")
+
+        shoot("card", notebook.run(0), ".tpukit")
+        training = notebook.run(1)
+        expect(training.locator("svg[role=img]")).to_have_count(2)
+        expect(training).to_contain_text("val_loss")
+        notebook.page.wait_for_timeout(4000)
+        choose(training, "Learning rate", "× 0.3")
+        notebook.page.wait_for_timeout(4000)
+        press(training, "Pause")
+        expect(training).to_contain_text("Paused at")
+        shoot("dashboard", training)
+        press(training, "Stop")
+        for number, name in (
+            (2, "explorer"),
+            (4, "compare"),
+            (5, "monitor"),
+            (6, "table"),
+            (7, "residuals"),
+        ):
+            if number == 4:
+                notebook.run(3)
+            expect((output := notebook.run(number)).locator(".tpukit-panel")).to_be_visible()
+            notebook.page.wait_for_selector(".jp-InputPrompt:has-text('*')", state="detached")
+            shoot(name, output)
+
+        studio = notebook.run(8)
+        press(studio, "Connect")
+        expect(studio).to_contain_text("Connected")
+        shoot("studio-runtime", studio)
+        open_tab(studio, "Data")
+        choose(studio, "From", "a path or URL")
+        type_in(studio, "Path", "clothes")
+        control(studio, "Image size (px)").fill("28")
+        press(studio, "Load")
+        expect(studio).to_contain_text("Class balance")
+        shoot("studio-data", studio)
+        for tab, done in ("Train", "Run finished"), ("Evaluate", None), ("Profile", "Profile on"):
+            open_tab(studio, tab)
+            if tab == "Train":
+                control(studio, "Epochs").fill("5")
+            press(studio, tab)
+            expect(
+                studio.get_by_alt_text(done) if done else studio.get_by_text("By class")
+            ).to_be_visible()
+            shoot(f"studio-{tab.lower()}", studio)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        main(Path(sys.argv[1]), lambda _: True)
+    else:
+        main(Path(__file__).parent / "pictures", IN_README.__contains__)
