@@ -10,6 +10,7 @@ import numpy as np
 from tpukit.data.batch import Batch, as_fields, stack
 from tpukit.data.dataset import Dataset
 from tpukit.data.memory import arrays
+from tpukit.data.source import Learned, Source
 from tpukit.data.stream import Stream
 from tpukit.errors import Error
 
@@ -41,6 +42,21 @@ def as_data(data: Any) -> Data:
     )
 
 
+def as_data_like(data: Any, learned: Learned, *, labelled: bool = True) -> Data:
+    """Later data, encoded with what training learned. After a table, a DataFrame is a table."""
+    if learned["encoding"] is not None and is_frame(data):
+        from tpukit.data.tables.source import later_table
+
+        data = later_table(data, learned["encoding"], labelled)
+    data = as_data(data)
+    return data._like(learned, labelled=labelled) if isinstance(data, Dataset) else data
+
+
+def is_frame(data: Any) -> bool:
+    """A pandas or Polars DataFrame, or an Arrow table, told without importing any of them."""
+    return any(kind.__name__ in ("DataFrame", "Table") for kind in type(data).__mro__)
+
+
 def first_batch(data: Data, rows: int, *, travelling: bool = False) -> Batch:
     """The first example repeated, for its shapes: as the model gets it, or as it travels."""
     if isinstance(data, Dataset):
@@ -51,7 +67,7 @@ def first_batch(data: Data, rows: int, *, travelling: bool = False) -> Batch:
 
 
 @dataclass(frozen=True)
-class _Indexed:
+class _Indexed(Source):
     examples: Any
 
     def __len__(self) -> int:
@@ -60,6 +76,3 @@ class _Indexed:
     def read(self, rows: np.ndarray) -> Batch:
         numbers = rows.tolist()
         return stack([as_fields(self.examples[number]) for number in numbers], numbers)
-
-    def in_memory(self) -> Batch:
-        return {}

@@ -3,33 +3,23 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from tpukit.data.batch import Batch, as_fields, scale_pixels, stack, take
-from tpukit.data.labels import are_numbered, unknown_label
+from tpukit.data.labels import are_numbered, numbers_by_name, unknown_label
 from tpukit.data.order import permutation
+from tpukit.data.source import Learned, Report, Source
 from tpukit.display import Card, Displayable
 from tpukit.errors import Error, check_count
-
-
-class Source(Protocol):
-    """Where a dataset's rows come from."""
-
-    def __len__(self) -> int: ...
-
-    def read(self, rows: np.ndarray) -> Batch: ...
-
-    def in_memory(self) -> Batch:
-        """Whole columns that cost nothing to read: all of them, some or none."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset(Displayable):
     """Examples, each a dict of NumPy arrays; supervised ones have "x" and "y".
 
-    Make one with `data.load` or `data.arrays`. It never changes: `split` and `map` give new ones.
+    Make one with `data.load` or a reader. It never changes: `split` and `map` give new ones.
     """
 
     _source: Source
@@ -41,29 +31,24 @@ class Dataset(Displayable):
     _rows: np.ndarray | None = None
     _renumbering: tuple[np.ndarray, tuple[str, ...]] | None = field(default=None)
     """The new number of each of the source's labels (-1 for none), and their old names."""
+    _named: bool = False
+    """Whether the classes are names even where they read 0, 1, 2, as those of folders are."""
 
     def __len__(self) -> int:
         return len(self._source if self._rows is None else self._rows)
 
     def __getitem__(self, index: int) -> Batch:
-        try:
-            row = range(len(self))[operator.index(index)]
-        except TypeError:
-            raise Error(
-                f"A dataset is indexed by one whole number, not {index!r}. "
-                "Use .split() for a part, or .batches() for several examples."
-            ) from None
-        except IndexError:
-            raise IndexError(f"There is no example {index} among {len(self):,}.") from None
-        return take(self.gather(np.array([row])), (0, ...))
+        return take(self.gather(self._index(index)), (0, ...))
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Two disjoint parts, chosen by the seed. The second gets `fraction` of the examples."""
-        if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
-            raise Error(f"split({fraction!r}) needs a fraction between 0 and 1, such as 0.2.")
+        """Two disjoint parts, chosen by the seed. The second gets `fraction` of the examples.
+
+        A table's scaling and vocabularies are learned from the first part, and used for both.
+        """
+        check_fraction(fraction)
         second = round(len(self) * fraction)
         if not 0 < second < len(self):
             raise Error(
@@ -71,7 +56,9 @@ class Dataset(Displayable):
                 "Choose a fraction nearer 0.5, or bring more examples."
             )
         order = permutation(len(self), check_count("seed", seed, minimum=0), 1)
-        return self._subset(np.sort(order[second:])), self._subset(np.sort(order[:second]))
+        kept, held_out = np.sort(order[second:]), np.sort(order[:second])
+        taught = self._learning_from(kept)
+        return taught._subset(kept), taught._subset(held_out)
 
     def map(
         self, function: Callable[[Batch], Any], *, classes: Sequence[str] | None = None
@@ -80,10 +67,10 @@ class Dataset(Displayable):
 
         The classes are kept, unless `classes` names new ones.
         """
-        if not callable(function):
-            raise Error(f"map needs a function from example to example, not {function!r}.")
+        check_function(function)
         names = self.classes if classes is None else tuple(map(str, classes))
-        return Dataset(_Mapped(self, function), self.name, names)
+        named = self._named and classes is None
+        return Dataset(_Mapped(self, function), self.name, names, _named=named)
 
     def batches(self, batch_size: int, *, shuffle: bool = False, seed: int = 0) -> Iterator[Batch]:
         """Every example once, as NumPy batches. The last batch may be short."""
@@ -91,6 +78,14 @@ class Dataset(Displayable):
         seed = check_count("seed", seed, minimum=0)
         order = permutation(len(self), seed, 0, 0) if shuffle else np.arange(len(self))
         return (self.gather(order[start : start + size]) for start in range(0, len(self), size))
+
+    def report(self) -> Report:
+        """What reading the files found, for all of them and not only this part of a split."""
+        return self._source.report()
+
+    def origin(self, index: int) -> dict[str, str]:
+        """Where an example came from: a table row's cells as typed, or an image's file name."""
+        return self._source.origin(int(self._source_rows(self._index(index))[0]))
 
     def card(self) -> Card:
         fields = [(name, f"{value.dtype}{list(value.shape)}") for name, value in self[0].items()]
@@ -104,41 +99,67 @@ class Dataset(Displayable):
 
     # The rest is for tpukit's own use.
 
-    def gather(self, indices: np.ndarray) -> Batch:
+    def gather(self, indices: np.ndarray, draws: np.ndarray | None = None) -> Batch:
         """These examples, as the model gets them."""
-        batch = self._read(indices)
+        batch = self._read(indices, draws)
         return scale_pixels(batch) if self._pixels else batch
 
-    def _read(self, indices: np.ndarray) -> Batch:
-        """These examples as they travel, with images still as bytes."""
-        return self._renumber(self._source.read(self._source_rows(indices)))
+    def _read(self, indices: np.ndarray, draws: np.ndarray | None = None) -> Batch:
+        """These examples as they travel, with images still as bytes. `draws` are for training."""
+        rows, source = self._source_rows(indices), self._source
+        return self._renumber(source.read(rows) if draws is None else source.augmented(rows, draws))
 
     def _labels(self) -> np.ndarray | None:
         """Every label, if that needs no reading."""
-        labels = self._source.in_memory().get("y")
-        if labels is None:
+        if (labels := self._source.labels()) is None:
             return None
         return self._renumber({"y": labels if self._rows is None else labels[self._rows]})["y"]
 
     def _resident_bytes(self) -> int | None:
         """The size of the examples, if all are in memory."""
-        columns = self._source.in_memory()
-        if not columns or columns.keys() != self._read(np.zeros(1, int)).keys():
+        if not self._source.in_memory():
             return None
-        return sum(column[:1].nbytes for column in columns.values()) * len(self)
+        return sum(value.nbytes for value in self._read(np.zeros(1, int)).values()) * len(self)
 
-    def _with_classes(self, classes: tuple[str, ...] | None) -> "Dataset":
+    def _learned(self) -> Learned:
+        """All that later data needs to be encoded as this is, in plain JSON values."""
+        classes = None if self.classes is None else list(self.classes)
+        return {"classes": classes, "named": self._named, "encoding": self._source.learned()}
+
+    def _like(self, learned: Learned, *, labelled: bool = True) -> "Dataset":
+        """The same examples, encoded by name as the data was that `learned` came from."""
+        data = self
+        if learned["encoding"] is not None:
+            data = data._source.encoded_as(learned["encoding"], data, labelled)
+        if not labelled or learned["classes"] is None:
+            return data
+        return data._with_classes(tuple(learned["classes"]), learned["named"])
+
+    def _learning_from(self, indices: np.ndarray) -> "Dataset":
+        return replace(self, _source=self._source.learning_from(self._source_rows(indices)))
+
+    def _with_classes(self, classes: tuple[str, ...] | None, named: bool = False) -> "Dataset":
         """The same examples, with labels numbered by name as in `classes`."""
         if not classes or not self.classes or self.classes == classes:
             return self
-        if are_numbered(self.classes):  # Bare numbers mean a model's outputs, whatever their names.
+        if are_numbered(self.classes) and not self._named:
+            # Bare numbers mean a model's outputs, whatever their names.
             return replace(self, classes=classes)
         names = self._renumbering[1] if self._renumbering else self.classes
-        if are_numbered(classes) and not set(names) & set(classes):
+        if are_numbered(classes) and not named and not set(names) & set(classes):
             return self
-        numbers = {name: number for number, name in enumerate(classes)}
-        table = np.array([numbers.get(name, -1) for name in names], np.int32)
-        return replace(self, classes=classes, _renumbering=(table, names))
+        return replace(self, classes=classes, _renumbering=(numbers_by_name(classes, names), names))
+
+    def _index(self, index: int) -> np.ndarray:
+        try:
+            return np.array([range(len(self))[operator.index(index)]])
+        except TypeError:
+            raise Error(
+                f"A dataset is indexed by one whole number, not {index!r}. "
+                "Use .split() for a part, or .batches() for several examples."
+            ) from None
+        except IndexError:
+            raise IndexError(f"There is no example {index} among {len(self):,}.") from None
 
     def _renumber(self, batch: Batch) -> Batch:
         if self._renumbering is None or "y" not in batch:
@@ -157,8 +178,29 @@ class Dataset(Displayable):
         return replace(self, _rows=self._source_rows(indices))
 
 
+def check_fraction(fraction: float) -> None:
+    if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
+        raise Error(f"split({fraction!r}) needs a fraction between 0 and 1, such as 0.2.")
+
+
+def check_function(function: object) -> None:
+    if not callable(function):
+        raise Error(f"map needs a function from example to example, not {function!r}.")
+
+
+def map_example(function: Callable[[Batch], Any], example: Batch, name: object) -> Batch:
+    try:
+        mapped = function(example)
+    except Exception as error:
+        error.add_note(f"This came from the map function, on example {name}.")
+        raise
+    if mapped is None:
+        raise Error(f"The map function gave None for example {name}. Return the example.")
+    return as_fields(mapped)
+
+
 @dataclass(frozen=True)
-class _Mapped:
+class _Mapped(Source):
     parent: Dataset
     function: Callable[[Batch], Any]
 
@@ -166,18 +208,29 @@ class _Mapped:
         return len(self.parent)
 
     def read(self, rows: np.ndarray) -> Batch:
-        batch = self.parent.gather(rows)
-        mapped = []
-        for position, row in enumerate(rows):
-            try:
-                example = self.function(take(batch, (position, ...)))
-            except Exception as error:
-                error.add_note(f"This came from the map function, on example {row}.")
-                raise
-            if example is None:
-                raise Error(f"The map function gave None for example {row}. Return the example.")
-            mapped.append(as_fields(example))
-        return stack(mapped, rows.tolist())
+        return self._apply(self.parent.gather(rows), rows.tolist())
 
-    def in_memory(self) -> Batch:
-        return {}
+    def augmented(self, rows: np.ndarray, draws: np.ndarray) -> Batch:
+        return self._apply(self.parent.gather(rows, draws), rows.tolist())
+
+    def _apply(self, batch: Batch, rows: list[int]) -> Batch:
+        examples = (take(batch, (position, ...)) for position in range(len(rows)))
+        pairs = zip(examples, rows, strict=True)
+        return stack([map_example(self.function, example, row) for example, row in pairs], rows)
+
+    def report(self) -> Report:
+        return replace(self.parent.report(), features=())  # The function may have changed them.
+
+    def origin(self, row: int) -> dict[str, str]:
+        return self.parent.origin(row)
+
+    def learned(self) -> Learned | None:
+        return self.parent._source.learned()
+
+    def learning_from(self, rows: np.ndarray) -> Source:
+        return replace(self, parent=self.parent._learning_from(rows))
+
+    def encoded_as(self, encoding: Learned, data: Dataset, labelled: bool) -> Dataset:
+        # The function may read the labels, so they stay.
+        parent = self.parent._source.encoded_as(encoding, self.parent, True)
+        return replace(data, _source=replace(self, parent=parent))

@@ -1,6 +1,7 @@
 """Class names, and the whole numbers that stand for them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -79,6 +80,20 @@ def numbers_in(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
         if name not in numbers:
             raise unknown_label(name, classes)
     return np.array([numbers[name] for name in names], np.int32)
+
+
+def numbers_by_name(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """Each name's number among the classes, or -1. Letter case counts only where it has to."""
+    exact = {name: number for number, name in enumerate(classes)}
+    folded = {fold(name): number for name, number in exact.items() if len(name) > 1}
+    if len(folded) < sum(len(name) > 1 for name in exact):
+        folded = {}
+    return np.array([exact.get(name, folded.get(fold(name), -1)) for name in names], np.int32)
+
+
+def fold(name: str) -> str:
+    """A name without what people do not see as a difference: case, spacing, composed accents."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def unknown_label(name: str, classes: Sequence[str]) -> Error:

@@ -1,23 +1,126 @@
 """`data.load`: send a source to its reader."""
 
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from tpukit.data import files
+from tpukit.data.adapt import is_frame
 from tpukit.data.builtin import READERS, load_builtin
-from tpukit.data.dataset import Dataset
 from tpukit.errors import Error, check_choice, suggest
 
 
-def load(source: str, **options: Any) -> Dataset:
-    """Open a built-in dataset: "digits", "mnist", "fashion_mnist" or "cifar10".
+def load(source: Any, **options: Any) -> Any:
+    """Open a built-in dataset, or a path, glob, URL or DataFrame with the reader for its kind.
 
-    "digits" needs no network. The others are downloaded once, and take `split="test"` for their
-    publisher's test part.
+    The built-in ones are "digits", "mnist", "fashion_mnist" and "cifar10". "digits" needs no
+    network; the others are downloaded once, and take `split="test"`. For anything else, the
+    options are those of the reader, such as `images` or `table`.
     """
-    if not isinstance(source, str) or source not in READERS:
-        raise Error(
-            f"{source!r:.80} is not a built-in dataset ({', '.join(READERS)})."
-            f"{suggest(source, READERS)} For your own data, use tk.data.arrays(x, y)."
-        )
+    kind = kind_of(source)
+    if kind == "text" and "label" in options and "column" not in options:
+        kind = "table"  # Spreadsheets save tab-separated tables as .txt.
+    elif kind == "table" and "column" in options:
+        kind = "text"
+    reader = (
+        load_builtin if kind == "builtin" else getattr(importlib.import_module(__package__), kind)
+    )
     for option in options:
-        check_choice("option", option, ["split"])
-    return load_builtin(source, **options)
+        check_choice("option", option, list(inspect.signature(reader).parameters)[1:])
+    if kind == "table" and "label" not in options:
+        names = ", ".join(f"{name!r:.40}" for name in column_names(source)[:30])
+        raise Error(f"Say which column to predict, as label=. The table has {names}.")
+    return reader(source, **options)
+
+
+def kind_of(source: Any) -> str:
+    """The reader that `load` would use: "builtin", "images", "table", "text", "tfrecord",
+    "array_record" or "parquet". One Parquet file is a table, and several are a stream.
+    """
+    if is_frame(source):
+        return "table"
+    if isinstance(source, str) and source in READERS:
+        return "builtin"
+    if (
+        not isinstance(source, str | os.PathLike | list | tuple)
+        or not source
+        or (isinstance(source, list | tuple) and not isinstance(source[0], str | os.PathLike))
+    ):
+        raise Error(
+            f"{source!r:.80} is not a built-in dataset, a path or a DataFrame. "
+            "For arrays, use tk.data.arrays(x, y)."
+        )
+    listed = isinstance(source, list | tuple)
+    path = files.as_path(source[0] if listed else source)  # type: ignore[index]
+    local = not files.is_url(path)
+    if local and Path(path).is_dir():
+        return _kind_of_files(_first_files(path), path)
+    several = listed or bool(re.search(r"[*?\[]|@[0-9]+$", files.shown(path)))
+    if local and Path(path).exists():
+        several = listed
+    elif local and not several:
+        if re.fullmatch(r"[\w-]+", str(source)):
+            raise Error(
+                f"{source!r:.80} is not a built-in dataset ({', '.join(READERS)}), a file or a "
+                f"folder.{suggest(source, READERS)} For arrays, use tk.data.arrays(x, y)."
+            )
+        raise files.not_found(path)
+    if files.suffix_of(path) == ".zip":
+        return "images"
+    kind = kind_of_file(path)
+    if kind == "images":
+        raise Error(
+            f"{files.shown(path)} names image files. Give the folder that holds the classes."
+        )
+    if kind is None:
+        return _kind_of_files(iter(files.expand(source)), path)
+    return "table" if kind == "parquet" and not several else kind
+
+
+def column_names(source: Any, **layout: Any) -> list[str]:
+    """A table's columns, as `label=` and `columns=` name them."""
+    from tpukit.data.tables.reading import Layout, read_cells
+
+    return list(read_cells(source, Layout(**layout)).columns)
+
+
+def kind_of_file(path: str) -> str | None:
+    name = files.shown(path).rsplit("/", 1)[-1].lower()
+    suffix = files.suffix_of(name)
+    if suffix in (".parquet", ".pq"):
+        return "parquet"
+    if suffix in files.IMAGE_SUFFIXES:
+        return "images"
+    if suffix in files.TABLE_SUFFIXES:
+        return "table"
+    if suffix in (".txt", ".text", ".md"):
+        return "text"
+    if re.search(r"\.array_?record", name):
+        return "array_record"
+    return "tfrecord" if re.search(r"\.(tfrec|record)", name) else None
+
+
+def _first_files(folder: str) -> Iterator[str]:
+    for _, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not files.is_litter(name)]
+        yield from (name for name in names if not files.is_litter(name))
+
+
+def _kind_of_files(names: Iterator[str], path: str) -> str:
+    """Images and shards often have notes and tables of labels beside them, so they come first."""
+    kinds = set()
+    for name in names:
+        if (kind := kind_of_file(name)) in ("images", "tfrecord", "array_record"):
+            return str(kind)
+        kinds.add(kind)
+    for kind in ("parquet", "table", "text"):
+        if kind in kinds:
+            return kind
+    raise Error(
+        f"Nothing in the name of {files.shown(path)}, or of a file in it, tells what it holds. Use "
+        "a reader: tk.data.images, table, text, tfrecord, array_record or parquet."
+    )

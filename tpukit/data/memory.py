@@ -9,11 +9,12 @@ import numpy as np
 from tpukit.data.batch import Batch, as_fields, rows_of, take
 from tpukit.data.dataset import Dataset
 from tpukit.data.labels import encode_labels
+from tpukit.data.source import Source
 from tpukit.errors import Error
 
 
 @dataclass(frozen=True)
-class Columns:
+class Columns(Source):
     columns: Batch
 
     def __len__(self) -> int:
@@ -22,8 +23,11 @@ class Columns:
     def read(self, rows: np.ndarray) -> Batch:
         return take(self.columns, rows)
 
-    def in_memory(self) -> Batch:
-        return self.columns
+    def labels(self) -> np.ndarray | None:
+        return self.columns.get("y")
+
+    def in_memory(self) -> bool:
+        return True
 
 
 def arrays(

@@ -8,6 +8,15 @@ def permutation(count: int, seed: int, *stream: int) -> np.ndarray:
     return np.random.RandomState([seed % 2**32, seed // 2**32, *stream]).permutation(count)
 
 
+def scramble(numbers: np.ndarray, seed: int) -> np.ndarray:
+    """64 random bits for each number, from it and the seed alone. This is SplitMix64."""
+    bits = numbers.astype(np.uint64) + np.uint64((seed + 1) * 0xD1342543DE82EF95 % 2**64)
+    bits = bits * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
 class EndlessOrder:
     """One seeded permutation of `range(count)` after another."""
 

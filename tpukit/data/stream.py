@@ -67,6 +67,9 @@ class Stream:
                     "Ask for fewer steps, or give something that can be iterated more than once."
                 )
 
+    def _learned(self) -> dict[str, Any]:
+        return {"classes": None, "named": False, "encoding": None}
+
     def _pass(self) -> Iterator[Batch]:
         items, self._begun = self._begun or iter(self._source), None
         for item in items:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tpukit.data.adapt import Data, as_data
+from tpukit.data.adapt import Data, as_data_like
 from tpukit.data.batch import Batch, rows_of
 from tpukit.data.dataset import Dataset
 from tpukit.data.prefetch import prefetch
@@ -68,12 +68,10 @@ class Evaluator:
     """Whether the training data had labels."""
 
     def prepare(self, data: Any) -> Data:
-        """The data with the training data's class numbers, and its labels checked if at hand."""
-        data = as_data(data)
-        if isinstance(data, Dataset):
-            data = data._with_classes(self.train.classes)
-            if (labels := data._labels()) is not None:
-                self.check({"y": labels})
+        """The data encoded as the training data is, and its labels checked if at hand."""
+        data = as_data_like(data, self.train._learned())
+        if isinstance(data, Dataset) and (labels := data._labels()) is not None:
+            self.check({"y": labels})
         return data
 
     def check(self, batch: Batch) -> Batch:
@@ -102,7 +100,8 @@ class Evaluator:
         return Evaluation(metrics, details.count, **details.fields(self.train.classes), data=kept)
 
     def predict(self, data: Any, batch_size: int | None) -> Any:
-        size, batches = self._read(as_data(data), batch_size)
+        data = as_data_like(data, self.train._learned(), labelled=False)
+        size, batches = self._read(data, batch_size)
         with closing(batches):
             return _concatenate([self.engine.predict(batch, size) for batch in batches])
 

@@ -8,7 +8,7 @@ import numpy as np
 from tpukit.data.adapt import Data
 from tpukit.data.batch import Batch, Signature, narrow, take
 from tpukit.data.dataset import Dataset
-from tpukit.data.order import EndlessOrder
+from tpukit.data.order import EndlessOrder, scramble
 from tpukit.errors import warn
 
 _SHAPES_WARNED_OF = (2, 5, 20)
@@ -19,6 +19,7 @@ class Feed:
 
     def __init__(self, data: Data, batch_size: int, seed: int, local_rows: np.ndarray) -> None:
         self.data, self.batch_size, self._local_rows = data, batch_size, local_rows
+        self._seed = seed
         self._order = EndlessOrder(len(data), seed) if isinstance(data, Dataset) else None
 
     def rows(self, before: int, count: int) -> np.ndarray:
@@ -31,7 +32,9 @@ class Feed:
         """This host's share of each step's batch, with images still as bytes."""
         if isinstance(self.data, Dataset):
             for step in range(before, total_steps):
-                yield narrow(self.data._read(self.rows(step, 1)[0]))
+                # By place in the whole run, so that any number of hosts draws the same.
+                draws = scramble(step * self.batch_size + self._local_rows, self._seed)
+                yield narrow(self.data._read(self.rows(step, 1)[0], draws))
         else:
             for batch in itertools.islice(self.data.endless(self.batch_size), total_steps - before):
                 yield narrow(take(batch, self._local_rows))

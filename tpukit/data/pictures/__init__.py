@@ -1,0 +1,1 @@
+"""Image files in folders and zips: listing, decoding, caching and augmenting them."""

@@ -1,0 +1,160 @@
+"""`data.images`: a folder or a zip of image files as a dataset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from tpukit import display
+from tpukit.data import files
+from tpukit.data.batch import Batch
+from tpukit.data.dataset import Dataset
+from tpukit.data.pictures import augmenting, listing
+from tpukit.data.pictures.cache import DEFAULT_CACHE_BYTES, Cache
+from tpukit.data.pictures.decoding import Decoder
+from tpukit.data.pictures.stores import BadFile, Names, Store, open_store
+from tpukit.data.source import Report, Source
+from tpukit.data.threads import in_threads
+from tpukit.errors import Error, check_choice, check_count, warn
+
+_SKIP = 'Replace or remove it, or pass on_error="skip" to leave such files out.'
+
+
+def images(
+    source: Any,
+    *,
+    size: int | tuple[int, int] = 128,
+    on_error: str = "raise",
+    split: str | None = None,
+    augment: Sequence[str] | str | bool = (),
+    resize: str = "stretch",
+    channels: int = 3,
+    classes: Sequence[str] | None = None,
+    labels: Any = None,
+    label: str | None = None,
+    file_column: str | None = None,
+    cache_bytes: int = DEFAULT_CACHE_BYTES,
+) -> Dataset:
+    """A dataset of the images in a folder or a zip, with one folder a class.
+
+    Args:
+        size: One side, or (height, width).
+        on_error: "raise" names a bad file when it is reached. "skip" reads every file now, and
+            leaves out the bad ones with a notice; `.report()` lists them.
+        split: "train" (the default), "validation" or "test", where such folders hold the classes.
+        augment: "flip", "crop", or True for both. Only training sees them.
+        resize: "stretch", "crop" to the middle, or "pad" with white.
+        channels: 3 for colour, 1 for grey.
+        classes: The classes in order; by default, those found, in natural order.
+        labels: In place of class folders, a table of file names and labels: a path, a name
+            within `source`, or a DataFrame.
+        label: That table's column to predict, if it has more than two.
+        file_column: Its column of file names; by default, the one that names the most files.
+        cache_bytes: The most local disk to keep decoded images in; 0 for none.
+    """
+    check_choice("on_error", on_error, ("raise", "skip"))
+    decoder = Decoder.checked(size, channels, resize)
+    changes = augmenting.check_changes(augment)
+    cache_bytes = check_count("cache_bytes", cache_bytes, minimum=0)
+    if labels is None and (label is not None or file_column is not None):
+        raise Error("label= and file_column= name columns of a table. Pass that as labels=.")
+    if labels is not None and split is not None:
+        raise Error("The table in labels= chooses the images, so leave out split=.")
+    store = open_store(files.as_path(source))
+    found = listing.find_images(store)
+    if labels is None:
+        index = listing.by_folder(store, found, split, classes)
+    else:
+        index = listing.by_table(store, found, labels, label, file_column, classes)
+    if index.absent and (on_error == "raise" or not len(index.files)):
+        raise Error(f"Cannot use {index.absent[0][0]!r}: {index.absent[0][1]}. {_SKIP}")
+    cache = Cache(len(found.names), decoder.shape, cache_bytes)
+    rows = _Images(
+        store, found.names, index.files, index.labels, decoder, cache, changes, index.absent
+    )
+    if on_error == "skip":
+        rows = rows.without_bad_files()
+    name = PurePath(files.shown(store.path)).name + (f"/{split}" if split else "")
+    return Dataset(rows, name, index.classes, _pixels=True, _named=True)
+
+
+@dataclass(frozen=True, eq=False)
+class _Images(Source):
+    store: Store
+    names: Names
+    numbers: np.ndarray
+    """Each example's place among the names."""
+    y: np.ndarray | None
+    decoder: Decoder
+    cache: Cache
+    changes: tuple[str, ...]
+    bad_files: tuple[tuple[str, str], ...]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def read(self, rows: np.ndarray) -> Batch:
+        pixels = np.empty((len(rows), *self.decoder.shape), np.uint8)
+        pairs = zip(self.numbers[rows].tolist(), pixels, strict=True)
+        in_threads(self._fill, [pair for pair in pairs if not self.cache.load(*pair)])
+        return {"x": pixels} if self.y is None else {"x": pixels, "y": self.y[rows]}
+
+    def augmented(self, rows: np.ndarray, draws: np.ndarray) -> Batch:
+        batch = self.read(rows)
+        if self.changes:
+            augmenting.augment(batch["x"], draws, self.changes)
+        return batch
+
+    def labels(self) -> np.ndarray | None:
+        return self.y
+
+    def report(self) -> Report:
+        return Report(bad_files=self.bad_files)
+
+    def origin(self, row: int) -> dict[str, str]:
+        return {"file": self.names[self.numbers[row]]}
+
+    def without_bad_files(self) -> "_Images":
+        good, bad = np.ones(len(self), bool), list(self.bad_files)
+        quiet = display.mode() == "off"
+        with tqdm(
+            desc="Checking images", total=len(self), delay=2, leave=False, disable=quiet
+        ) as bar:
+            for start in range(0, len(self), 256):
+                numbers = self.numbers[start : start + 256].tolist()
+                for offset, fault in enumerate(in_threads(self._fault, numbers)):
+                    if fault is not None:
+                        good[start + offset] = False
+                        bad.append((self.names[numbers[offset]], fault))
+                bar.update(len(numbers))
+        if bad:
+            listed = "; ".join(f"{name} ({reason})" for name, reason in bad[:3])
+            if not good.any():
+                raise Error(f"No image in {files.shown(self.store.path)} can be read: {listed}.")
+            total = len(self) + len(self.bad_files)
+            warn(f"Skipped {len(bad):,} of {total:,} images: {listed}. .report() lists them all.")
+        y = None if self.y is None else self.y[good]
+        return replace(self, numbers=self.numbers[good], y=y, bad_files=tuple(bad))
+
+    def _decode(self, number: int) -> np.ndarray:
+        pixels = self.decoder(self.store.read(self.names[number]))
+        self.cache.store(number, pixels)
+        return pixels
+
+    def _fill(self, pair: tuple[int, np.ndarray]) -> None:
+        number, into = pair
+        try:
+            into[...] = self._decode(number)
+        except BadFile as fault:
+            path = f"{files.shown(self.store.path)}/{self.names[number]}"
+            raise Error(f"Cannot use {path}: {fault}. {_SKIP}") from fault
+
+    def _fault(self, number: int) -> str | None:
+        try:
+            self._decode(number)
+        except BadFile as fault:
+            return str(fault)
+        return None

@@ -1,0 +1,78 @@
+"""What stands behind a `Dataset`, and the report of what reading it found."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tpukit.data.batch import Batch
+from tpukit.display import Card, Displayable
+
+if TYPE_CHECKING:
+    from tpukit.data.dataset import Dataset
+
+Learned = dict[str, Any]
+"""What was learned from training data. It holds only what JSON can."""
+
+
+@dataclass(frozen=True)
+class Report(Displayable):
+    """What reading a dataset's files found. Each field is empty where it does not apply."""
+
+    bad_files: tuple[tuple[str, str], ...] = ()
+    """The name of each file that was skipped, and why."""
+    missing: dict[str, int] = field(default_factory=dict)
+    """How many cells are missing in each column in use that has any."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each column that is not in use was left out."""
+    features: tuple[str, ...] = ()
+    """The name of each element of a table's "x"."""
+
+    def card(self) -> Card:
+        rows = [("Features", ", ".join(self.features))] if self.features else []
+        rows += [(name, f"{count:,} missing") for name, count in self.missing.items()]
+        rows += [(name, f"left out: {reason}") for name, reason in self.left_out.items()]
+        rows += [(name, f"skipped: {reason}") for name, reason in self.bad_files[:20]]
+        if len(self.bad_files) > 20:
+            rows.append(("...", f"{len(self.bad_files):,} files were skipped in all"))
+        return Card("Data report" if rows else "Data report: nothing to note", tuple(rows))
+
+
+class Source:
+    """Where a dataset's rows come from. Each has a length and reads; the rest is optional."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, rows: np.ndarray) -> Batch:
+        raise NotImplementedError
+
+    def augmented(self, rows: np.ndarray, draws: np.ndarray) -> Batch:
+        """The rows as training sees them. `draws` has 64 random bits for each."""
+        return self.read(rows)
+
+    def labels(self) -> np.ndarray | None:
+        """Every label, if that costs no reading."""
+        return None
+
+    def in_memory(self) -> bool:
+        """Whether reading every row is cheap, and always gives the same."""
+        return False
+
+    def report(self) -> Report:
+        return Report()
+
+    def origin(self, row: int) -> dict[str, str]:
+        return {}
+
+    def learned(self) -> Learned | None:
+        """How raw values become "x", where that depends on the data."""
+        return None
+
+    def learning_from(self, rows: np.ndarray) -> "Source":
+        """The same source, encoded with what these rows alone teach."""
+        return self
+
+    def encoded_as(self, encoding: Learned, data: "Dataset", labelled: bool) -> "Dataset":
+        """`data`, which this source stands behind, encoded with what another one learned."""
+        return data

@@ -1,0 +1,1 @@
+"""Tables: from a file to cells, from cells to values, and from values to features."""

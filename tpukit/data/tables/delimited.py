@@ -1,0 +1,69 @@
+"""CSV and its kin, in whichever encoding and with whichever separator they were saved."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tpukit.data.decoding import decode_text
+from tpukit.data.tables.cells import SAMPLE_ROWS, Cells, Row, from_rows
+from tpukit.errors import Error
+
+# In order of preference where they cut equally well, since decimal commas cut evenly too.
+_SEPARATORS = "\t;|,"
+_LONGEST_CELL = 2**24
+
+
+def read_delimited(
+    name: str, content: bytes, encoding: str | None, separator: str | None, header_row: int | None
+) -> Cells:
+    if separator is not None and (not isinstance(separator, str) or len(separator) != 1):
+        raise Error(f'separator={separator!r} must be one character, such as ";" or "\\t".')
+    text = decode_text(name, content, encoding).rstrip("\x1a")  # DOS marks the end so.
+    if stated := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text):  # Excel's own hint.
+        separator, text = separator or stated[1], text[stated.end() :]
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    separator = separator or max(_SEPARATORS, key=lambda mark: _fit(text[: 2**20], mark))
+    cells = from_rows(name, _rows(name, text, separator), header_row, "line")
+    return replace(cells, separator=separator)
+
+
+def _reader(text: str, separator: str, *, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
+    # StringIO would hold four bytes a character.
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _fit(text: str, separator: str) -> tuple[int, int]:
+    """How many of the first rows this separator cuts into one number of cells, and into any."""
+    rows = itertools.islice(filter(None, _reader(text, separator, strict=False)), SAMPLE_ROWS)
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    return widths.total(), max(widths.values(), default=0)
+
+
+def _rows(name: str, text: str, separator: str) -> Iterator[Row]:
+    # Spaces after a closing quote are padding, which the strict reader would refuse.
+    padded = re.compile(rf'" +(?={re.escape(separator)}|\r|\n|\Z)')
+    if re.search(rf'" +{re.escape(separator)}', text[: 2**16]) and not _parses(text, separator):
+        text = padded.sub('"', text)
+    reader = _reader(text, separator, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Error(
+            f"{name}, line {line} has a quote that does not close its cell ({error}). Put quotes "
+            'around the whole cell, and write a quote inside it as "".'
+        ) from None
+
+
+def _parses(text: str, separator: str) -> bool:
+    try:
+        return all(True for _ in _reader(text, separator, strict=True))
+    except csv.Error:
+        return False

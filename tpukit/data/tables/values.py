@@ -1,0 +1,241 @@
+"""Numbers and dates from cells, as people in any country type them. Nothing is guessed."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tpukit.data.tables.cells import Cells
+from tpukit.errors import Error
+
+MISSING = ("", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "#n/a", "?", "-", "–", "—", "\\n")
+_ALSO_MISSING_NUMBERS = (
+    "none",
+    "nil",
+    "missing",
+    "--",
+    ".",
+    "#div/0!",
+    "#value!",
+    "#num!",
+    "#ref!",
+)
+_GROUP = "[ '’\u00a0\u202f\u2009]"
+_CURRENCY = (
+    r"^([-+(]?)(?:[$€£¥₹]|(?:USD|EUR|GBP|CHF) )[ \x{a0}]?|[ \x{a0}]?(?:[$€£¥₹]|USD|EUR|GBP)$"
+)
+_TIME = r"(?:[T ,]+\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|[-+]\d\d:?(?:\d\d)?)?)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_LAST = r"(\d{1,2})([-/.]) ?(\d{1,2})[-/.] ?(?:\d{4}|\d\d)"
+_DATE = (
+    rf"(?i)^(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|{_YEAR_LAST}"
+    rf"|(?:[a-z]+,? )?\d{{1,2}}(?:st|nd|rd|th|\.)?[- ]{_MONTH}[- ,]+(?:\d{{4}}|\d\d)"
+    rf"|(?:[a-z]+,? )?{_MONTH} \d{{1,2}}(?:st|nd|rd|th)?,? \d{{4}}){_TIME}$"
+)
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+def _number_pattern(decimal: str) -> str:
+    mark, other = re.escape(decimal), re.escape("," if decimal == "." else ".")
+    grouped = (
+        rf"[1-9]\d{{0,2}}(?:(?:{other}|{_GROUP})\d{{3}})+|[1-9]\d?(?:{other}\d\d)+{other}\d{{3}}"
+    )
+    return rf"^[-+]?(?:(?:\d+|{grouped})(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?$"
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What the user says about values. Whatever is None is found from the values themselves."""
+
+    decimal: str | None = None
+    day_first: bool | None = None
+    missing: tuple[str, ...] = ()
+
+
+class Column:
+    """A column's distinct spellings, which are all that needs parsing, and each row's."""
+
+    def __init__(self, cells: Cells, name: str, conventions: Conventions) -> None:
+        self.cells, self.name, self.conventions = cells, name, conventions
+        self.raw = cells.columns[name]
+        checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        self.typed_number = any(check(self.raw.type) for check in checks)
+        self.typed_date = pa.types.is_timestamp(self.raw.type) or pa.types.is_date(self.raw.type)
+        others = (pa.types.is_large_string, pa.types.is_boolean, pa.types.is_null, pa.types.is_time)
+        self.plain = self.typed_number or self.typed_date or any(c(self.raw.type) for c in others)
+
+    @cached_property
+    def _encoded(self) -> pa.DictionaryArray:
+        if not self.plain:
+            raise Error(
+                f"The column {self.name!r} of {self.cells.name} holds {self.raw.type}, not one "
+                "value a cell. Leave it out, or turn it into numbers or text first."
+            )
+        return self.cells.text(self.name).dictionary_encode()
+
+    @property
+    def spellings(self) -> pa.Array:
+        return self._encoded.dictionary
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        return self._encoded.indices.to_numpy()
+
+    def absent(self, *, among_numbers: bool) -> np.ndarray:
+        """Which spellings stand for a missing value."""
+        marks = [*MISSING, *(mark.strip().lower() for mark in self.conventions.missing)]
+        marks += _ALSO_MISSING_NUMBERS if among_numbers else ()
+        found = pc.is_in(pc.utf8_lower(self.spellings), pa.array(marks, pa.large_string()))
+        return found.to_numpy(zero_copy_only=False)
+
+    def first(self, chosen: np.ndarray) -> str:
+        """Where the first of these spellings is, and what it says."""
+        row = int(np.argmax(chosen[self.codes]))
+        return (
+            f"{self.cells.at(row, self.name)} holds {self.spellings[self.codes[row]].as_py()!r:.60}"
+        )
+
+    @cached_property
+    def _bare(self) -> pa.Array:
+        """The spellings without currency and percent signs, and with a plain minus."""
+        text = self.spellings
+        if matches(text, r"[^-+0-9.,]").any():
+            steps = (
+                ("[−–]", "-"),
+                (_CURRENCY, r"\1"),
+                (r"^\((.*)\)$", r"-\1"),
+                (r"^(.+)-$", r"-\1"),
+            )
+            for pattern, replacement in (*steps, (r"[ \x{a0}]?%$", "")):
+                text = pc.replace_substring_regex(text, pattern, replacement)
+        return text
+
+    @cached_property
+    def readable(self) -> dict[str, np.ndarray]:
+        """Which spellings are numbers, for each decimal mark."""
+        present = ~self.absent(among_numbers=True)
+        return {mark: matches(self._bare, _number_pattern(mark)) & present for mark in ".,"}
+
+    @cached_property
+    def date_like(self) -> np.ndarray:
+        return matches(self.spellings, _DATE)
+
+    def decimal_marks(self) -> set[str]:
+        """The marks that some number here proves to be the decimal one."""
+        if not pa.types.is_large_string(self.raw.type):
+            return set()
+        point, comma = self.readable["."], self.readable[","]
+        if 2 * (point | comma).sum() <= (~self.absent(among_numbers=True)).sum():
+            return set()
+        return {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
+
+    def numbers(self, file_decimal: str | None) -> np.ndarray:
+        """Each row's number, or NaN. `file_decimal` is the mark that other columns prove."""
+        if self.typed_number and not self.conventions.missing:
+            values = self.raw.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        else:
+            values = self._parse_numbers("." if self.typed_number else self._decimal(file_decimal))
+        if (huge := abs(values) > 3e38).any():
+            raise Error(
+                f"{self.cells.at(int(np.argmax(huge)), self.name)} holds {values[huge][0]}, which "
+                "no model can take. Mend the cell, or empty it."
+            )
+        return values
+
+    def _decimal(self, file_decimal: str | None) -> str:
+        if self.conventions.decimal:
+            return self.conventions.decimal
+        point, comma = self.readable["."], self.readable[","]
+        if (point & ~comma).any() or (comma & ~point).any():
+            return "." if point[self.codes].sum() >= comma[self.codes].sum() else ","
+        # A point alone is the decimal mark, except in the files of countries that use a comma.
+        unclear = point & matches(self._bare, "[.,]" if self.cells.separator == ";" else ",")
+        if file_decimal is None and unclear.any():
+            raise Error(
+                f"{self.first(unclear)}, and nothing shows whether that mark is for decimals or "
+                'thousands. Pass decimal="." or decimal=",".'
+            )
+        return file_decimal or "."
+
+    def _parse_numbers(self, decimal: str) -> np.ndarray:
+        good = self.readable[decimal]
+        if (bad := ~good & ~self.absent(among_numbers=True)).any():
+            if (other := bad & self.readable["," if decimal == "." else "."]).any():
+                raise Error(
+                    f"{self.first(other)}, while the column's decimal mark is {decimal!r}. "
+                    "Write all its numbers one way."
+                )
+            raise Error(
+                f"{self.first(bad)}, which is not a number. Mend the cell, name it in "
+                f"missing=[...], or pass categories=[{self.name!r}] if the column is of categories."
+            )
+        text = pc.replace_substring_regex(self._bare.filter(good), rf"[^-0-9eE{decimal}]", "")
+        values = np.full(len(good), np.nan)
+        values[good] = pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy()
+        values[matches(self.spellings, "%$")] /= 100
+        return values[self.codes]
+
+    def days(self) -> np.ndarray:
+        """Each row's time in days since 1970, or NaN. Times with a zone are taken in UTC."""
+        if self.typed_date:
+            times = self.raw.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())
+            return times.cast(pa.float64()).to_numpy(zero_copy_only=False) / 86_400_000
+        present = ~self.absent(among_numbers=True)
+        day_first = self._day_first()
+        days = np.full(len(present), np.nan)
+        for index, text in enumerate(self.spellings.to_pylist()):
+            if present[index] and self.date_like[index]:
+                days[index] = _days(text, day_first)
+        if (bad := present & np.isnan(days)).any():
+            raise Error(
+                f"{self.first(bad)}, which is not a date like the others. Write it as 2024-01-31, "
+                "or name it in missing=[...]."
+            )
+        return days[self.codes]
+
+    def _day_first(self) -> bool:
+        if self.conventions.day_first is not None:
+            return self.conventions.day_first
+        unclear = matches(self.spellings, f"^{_YEAR_LAST}")
+        found = filter(
+            None, map(re.compile(_YEAR_LAST).match, self.spellings.filter(unclear).to_pylist())
+        )
+        parts = [(int(match[1]), match[2], int(match[3])) for match in found]
+        days = sum(first > 12 for first, _, _ in parts)
+        months = sum(second > 12 for _, _, second in parts)
+        if days or months or all(mark == "." or a == b for a, mark, b in parts):
+            if days and months:
+                raise Error(
+                    f"{self.first(unclear)}, and the column has dates both with the day first and "
+                    "with the month first. Write them all as 2024-01-31."
+                )
+            return not months
+        raise Error(
+            f"{self.first(unclear)}, and no date there shows whether the day or the month comes "
+            "first. Pass day_first=True or day_first=False."
+        )
+
+
+def _days(text: str, day_first: bool) -> float:
+    from dateutil import parser
+
+    try:
+        try:
+            moment = datetime.datetime.fromisoformat(text)
+        except ValueError:
+            year_last = re.match(_YEAR_LAST, text)
+            if year_last and int(year_last[3 if day_first else 1]) > 12:
+                return np.nan  # dateutil would swap the day and the month.
+            moment = parser.parse(text, dayfirst=day_first if year_last else text[2] in "- ")
+        moment = moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
+        return (moment - _EPOCH).total_seconds() / 86_400
+    except (ValueError, OverflowError):
+        return np.nan
