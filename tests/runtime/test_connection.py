@@ -43,6 +43,15 @@ def test_a_plugin_that_leaves_jax_on_the_cpu_is_refused(machine):
         tk.connect()
 
 
+def test_an_accelerator_that_only_jax_knows_is_used_and_not_overridden(machine, monkeypatch):
+    card = SimpleNamespace(platform="gpu", device_kind="AMD Instinct MI300X", process_index=0)
+    monkeypatch.setattr(jax, "devices", lambda: [card])
+    monkeypatch.setattr(jax_runtime, "make_mesh", lambda *_: None)
+    with pytest.raises(tk.Error, match="already running on AMD"):
+        tk.connect("cpu")
+    assert (tk.connect().accelerator, tk.connect().chip) == ("gpu", "AMD Instinct MI300X")
+
+
 def test_an_absent_accelerator_says_how_to_get_one(machine):
     machine.write("/var/colab/hostname")
     with pytest.raises(tk.Error, match="asked for a TPU.*on Colab.*Change runtime type"):

@@ -94,6 +94,13 @@ def test_a_layers_own_sharding_annotation_is_kept():
     assert run.model.kernel[...].addressable_shards[0].data.shape == (4, 2)
     assert run.evaluate(blobs(21)).count == 21
 
+    def constrain(x):
+        return jax.lax.with_sharding_constraint(x, jax.P("data", "model"))
+
+    assert tk.fit(nnx.Sequential(linear(8), constrain), blobs(), steps=2).predict(
+        blobs(6)[0]
+    ).shape == (6, 8)
+
 
 def test_a_factory_that_reads_its_weights_still_works_and_fsdp_says_what_that_costs():
     def make():
@@ -103,6 +110,8 @@ def test_a_factory_that_reads_its_weights_still_works_and_fsdp_says_what_that_co
 
     with pytest.warns(tk.Notice, match="made whole on one device"):
         assert tk.fit(make, blobs(), steps=1, sharding="fsdp").step == 1
+    rngs, every_other = nnx.Rngs(0), optax.MultiSteps(optax.sgd(0.1), 2)
+    assert tk.fit(lambda: nnx.Linear(4, 3, rngs=rngs), blobs(), optimizer=every_other).step == 8
 
 
 def test_arrays_that_the_user_holds_are_never_donated():
@@ -136,6 +145,20 @@ def test_a_nan_gradient_under_a_finite_loss_never_reaches_the_weights(width):
         tk.fit(model, blobs(), loss=loss)
     assert (tk.Run.unfinished._trainer.blocks.length == 1) == (width == 3000)
     np.testing.assert_array_equal(weights(model)[0], before[0])
+
+
+def test_a_nan_learning_rate_never_reaches_the_weights_of_an_unfused_model():
+    data = np.ones((8, 4, 4, 1), np.float32), np.arange(8) % 2
+    model = tk.models.cnn(data, filters=[2])
+    with pytest.raises(tk.Error, match="update became NaN at step 1"):
+        tk.fit(model, data, learning_rate=lambda count: 1e-3 / jnp.sqrt(count))
+    assert all(np.isfinite(weight).all() for weight in weights(model))
+
+
+def test_one_hot_labels_are_classes():
+    x, y = blobs()
+    runs = [tk.fit(linear(), (x, labels)) for labels in (y, np.eye(3)[y])]
+    assert runs[0].history == runs[1].history
 
 
 def test_an_overflow_in_float16_skips_steps_until_the_scale_fits():
@@ -184,7 +207,13 @@ def test_frozen_layers_and_schedules_are_plain_optax():
         (blobs()[1], {"loss": "mse"}, "must be a function"),
         (blobs()[1], {"optimizer": "adam"}, "optax.adamw"),
         (blobs()[1].astype(float), {}, "make them integers"),
-        (np.eye(3, dtype=int)[blobs()[1]], {}, "argmax"),
+        (np.ones((256, 3), int), {}, "several tags"),
+        (np.eye(3)[blobs()[1]] * np.arange(1, 257)[:, None], {}, "others are not"),
+        (
+            blobs()[0][:, 0],
+            {"loss": lambda m, b: (m(b["x"])[:, :1] - b["y"]) ** 2},
+            "with every other",
+        ),
         (None, {}, "no labels"),
     ],
 )

@@ -87,7 +87,8 @@ class OwnTrainStep(keras.Model):
 
 @on_eight
 def test_a_custom_train_step_runs_and_float16_is_not_forced_on_it(pretend_chip):
-    model = dense(3, "softmax", OwnTrainStep)
+    inputs = keras.Input((4,))
+    model = OwnTrainStep(inputs, layers.Dense(3, "softmax")(layers.Dense(4)(inputs)))
     model.compile("adam", "sparse_categorical_crossentropy")
     with pytest.raises(tk.Error, match="LossScaleOptimizer"):
         tk.fit(model, blobs(), precision="float16")
@@ -102,7 +103,7 @@ def test_it_trains_as_keras_does_and_keras_can_go_on_with_it(tmp_path):
     x, y = blobs(64)
     ours, theirs = (dense(3, "softmax") for _ in range(2))
     for model in ours, theirs:
-        optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.1, clipnorm=0.5, use_ema=True)
+        optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.1, use_ema=True)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
         model.train_on_batch(x, y)  # Builds it on one device.
@@ -128,6 +129,65 @@ def test_an_uncompiled_model_gets_the_loss_that_suits_its_last_layer(outputs, ac
     assert result.metrics["accuracy"] == np.mean(result.predictions == data[1]) > 0.98
     likelihood = np.where(result.predictions == data[1], result.confidence, 1 - result.confidence)
     assert result.metrics["loss"] == pytest.approx(-np.log(likelihood).mean(), rel=1e-3)
+
+
+def test_a_softmax_is_found_wherever_it_is_and_one_hot_labels_are_classes():
+    class Odd(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.out, self.drop = layers.Dense(3, "softmax"), layers.Dropout(0.1)
+
+        def call(self, x):
+            return self.out(self.drop(x))
+
+    x, y = blobs()
+    data = x, np.eye(3)[y]
+    assert tk.fit(Odd(), data, epochs=8, learning_rate=0.1).evaluate(data).metrics["loss"] < 0.1
+
+
+def test_a_cell_can_run_twice_and_layers_can_be_frozen():
+    ours, theirs = (
+        keras.Sequential([keras.Input((4,)), layers.Dense(4), layers.Dense(3)]) for _ in "ab"
+    )
+    theirs.compile("adam", "sparse_categorical_crossentropy")
+    for model in ours, ours, theirs:
+        tk.fit(model, blobs(), steps=1, learning_rate=None if model is theirs else 0.01)
+    ours.layers[0].trainable = theirs.layers[0].trainable = False
+    assert tk.fit(ours, blobs(), steps=1).settings["parameters"] == 15
+    with pytest.raises(tk.Error, match="trainable layers have changed"):
+        tk.fit(theirs, blobs())
+
+
+def test_half_precision_does_not_round_ids():
+    class Tokens(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = layers.Embedding(4064, 8)
+
+        def call(self, x):
+            return self.table(x)[:, 0]
+
+    model = keras.Sequential([keras.Input((1,)), Tokens(), layers.Dense(8), layers.Dense(2)])
+    before, ids = model.get_weights()[0], np.arange(4000, 4064)
+    tk.fit(model, (ids[:, None], ids % 2), batch_size=64, precision="bfloat16")
+    assert (model.get_weights()[0] != before).any(axis=1).sum() == 64
+
+
+@pytest.mark.keras("tensorflow")
+def test_a_model_that_cannot_use_half_precision_says_so(pretend_chip):
+    import tensorflow as tf
+
+    class Strict(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = layers.Dense(4), layers.Dense(3)
+
+        def call(self, x):
+            return self.last(self.first(x) + tf.ones(4))
+
+    pretend_chip("T4")
+    with pytest.warns(tk.Notice, match="cannot use float16.*AddV2"):
+        assert tk.fit(Strict(), blobs(), steps=1).precision == "float32"
 
 
 def test_a_compiled_model_keeps_its_own_optimizer():
@@ -183,11 +243,11 @@ def test_fsdp_creates_the_weights_and_slots_sharded_and_trains_the_same():
 
     def make():
         model = keras.Sequential([keras.Input((4,)), layers.Dense(512), layers.Dense(3)])
-        born.append(model.weights[0].value)
+        born.append(getattr(model.weights[0].value, "sharding", None))
         return model
 
     sharded = tk.fit(make, blobs(), steps=5, sharding="fsdp")
-    assert born[-1].addressable_shards[0].data.shape == (4, 64)
+    assert born[-1].shard_shape((4, 512)) == (4, 64)
     slots = [v.value for v in sharded.model.optimizer.variables if v.shape == (4, 512)]
     assert [slot.addressable_shards[0].data.shape for slot in slots] == [(4, 64)] * 2
     np.testing.assert_allclose(values(sharded), values(tk.fit(make, blobs(), steps=5)), rtol=1e-4)

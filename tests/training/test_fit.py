@@ -80,7 +80,7 @@ def test_epochs_become_steps_as_typed():
         ({"train": iter([blobs()])}, "Give steps="),
         ({"model": linen.Dense(3)}, "flax.Dense is not a model"),
         ({"model": tk.models.mlp}, "Wrap it"),
-        ({"model": dict}, "builtins.dict is not a model"),
+        ({"model": lambda: {}}, "builtins.dict is not a model"),
         ({"model": counting_task(4), "learning_rate": 0.1}, "would be ignored"),
     ],
 )
@@ -104,6 +104,27 @@ def test_early_stopping_knows_which_way_is_better():
     )
     with pytest.raises(tk.Error, match='mode="max"'):
         tk.EarlyStopping(monitor="val_bleu")
+
+
+def test_an_interrupt_keeps_the_best_weights_too(monkeypatch):
+    def interrupt(run):
+        if run.step >= 24:
+            raise KeyboardInterrupt
+
+    Watcher(monkeypatch, interrupt)
+    x, y = blobs()
+    with pytest.raises(KeyboardInterrupt):
+        tk.fit(
+            linear(),
+            (x, y),
+            validation=(x, (y + 1) % 3),
+            epochs=99,
+            learning_rate=0.1,
+            early_stopping=99,
+        )
+    run = tk.Run.unfinished
+    assert run.best_step == 8
+    assert run.evaluate((x, (y + 1) % 3)).metrics["loss"] == min(values(run, "val_loss"))
 
 
 def test_byte_images_train_the_same_resident_or_fed():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import tpukit as tk
 from tests.support import blobs, on_eight, steps_of, values
@@ -45,6 +46,24 @@ def test_recording_less_or_more_than_once_a_step():
                 run.record({"val_loss": np.float32(2)})
         run.record({"loss": 3})
     assert (steps_of(run), steps_of(run, "val_loss")) == ([3, 6, 7], [3, 6])
+
+
+def test_a_loop_over_epochs_gets_every_epoch_and_its_validations_are_not_steps():
+    with tk.Run() as run:
+        for _ in range(3):
+            assert len(list(run.batches(blobs(), epochs=1))) == 8
+            run.record({"val_loss": 1.0})
+        with pytest.warns(tk.Notice, match="No batch is left"):
+            run.batches(blobs(), steps=8)
+    assert steps_of(run, "val_loss") == [8, 16, 24]
+
+
+def test_profiling_undoes_what_a_step_changes_in_place():
+    model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with tk.Run() as run:
+        run.record({"loss": 1.0}, state=model)
+    run.profile(lambda x: model(x), jnp.ones((2, 4)))
+    assert not model.mean[...].any()
 
 
 def test_nan_stops_the_loop_and_names_the_step():

@@ -125,7 +125,14 @@ def _start(
     if "tensorflow" not in _live:
         late = tensorflow_runtime.stand_aside(found.accelerator, devices)
         found = replace(found, problems=(*found.problems, *late))
+    if accelerator == "cpu":
+        jax_runtime.keep_to_cpu()
     runtime = jax_runtime.start(host, found, devices, mesh, timeout_seconds)
+    if accelerator not in ("auto", runtime.accelerator):
+        raise Error(
+            f"JAX is already running on {runtime.device_name}. Restart the kernel, and call "
+            "connect() before making any model or array."
+        )
     if keras_backend() is None:  # So that a later `import keras` runs where JAX does.
         os.environ.setdefault("KERAS_BACKEND", "jax")
     return runtime

@@ -26,17 +26,20 @@ def start(
     import jax
 
     if not _started():
-        if found.accelerator == "cpu":
-            jax.config.update("jax_platforms", "cpu")
-            if count is not None:
-                jax.config.update("jax_num_cpu_devices", count)
+        if found.accelerator == "cpu" and count is not None:
+            jax.config.update("jax_num_cpu_devices", count)
         if found.hosts == 1 and any(p.code == "libtpu-mismatch" for p in found.problems):
             found = _probe_libtpu(host, found, timeout_seconds)
     if found.hosts > 1 and not jax.distributed.is_initialized():
         _join(found, timeout_seconds)
 
     devices = _take(_devices(host, found, timeout_seconds), found, count)
-    if found.accelerator == "gpu":
+    if (platform := devices[0].platform) != found.accelerator:  # One that detection does not know.
+        kept = tuple(problem for problem in found.problems if problem.code != "no-accelerator")
+        chips = jax.local_device_count()
+        found = replace(found, accelerator=platform, chips=chips, memory_bytes=None, problems=kept)
+        found = on_chip(found, devices[0].device_kind)
+    elif platform == "gpu":
         capability = getattr(devices[0], "compute_capability", None)
         found = on_chip(
             found, devices[0].device_kind, found.memory_bytes, capability and float(capability)
@@ -48,15 +51,22 @@ def start(
     return Runtime(**vars(found), framework="jax", devices=devices, mesh=make_mesh(devices, mesh))
 
 
+def keep_to_cpu() -> None:
+    import jax
+
+    if not _started():
+        jax.config.update("jax_platforms", "cpu")
+
+
 def stand_aside(accelerator: str, count: int | None) -> None:
     """Prepare JAX, without starting it, to share this process with TensorFlow."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    if accelerator != "gpu" and not _started():
-        jax.config.update("jax_platforms", "cpu")
-        if accelerator == "cpu" and count is not None:
-            jax.config.update("jax_num_cpu_devices", count)
+    if accelerator != "gpu":
+        keep_to_cpu()
+    if accelerator == "cpu" and count is not None and not _started():
+        jax.config.update("jax_num_cpu_devices", count)
 
 
 def _started() -> bool:
@@ -132,13 +142,11 @@ def _devices(host: Host, found: Environment, seconds: float) -> list[Any]:
         ) from None
     except RuntimeError as error:
         raise Error(
-            f"JAX could not start on the {title}: {error}\n"
+            f"JAX could not start: {error}\n"
             'Run `tpukit doctor` for the likely cause, or call tk.connect("cpu").'
         ) from error
-    if devices[0].platform == found.accelerator:
+    if found.accelerator in ("cpu", devices[0].platform):
         return devices
-    if found.accelerator == "cpu":
-        raise Error(f"JAX is already running on the {devices[0].platform.upper()}. {_RESTART}")
     fix = _RESTART if was_started else f"Try: {jax_install_line(host, found.accelerator)}"
     raise Error(
         f"This machine has a {title}, but JAX is running on the CPU. {fix}\n"

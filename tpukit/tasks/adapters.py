@@ -39,7 +39,7 @@ def start(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels
         name = _known_adapter(type(model))
         task = _module(name).make_task(model, sample, recipe, runtime)
         if pixels and name.startswith("keras"):
-            _module("keras_model").warn_if_rescaled_twice(model)
+            _module("keras_setup").warn_if_rescaled_twice(model)
     if task.framework == "tensorflow":
         return _module("tensorflow_engine").TensorFlowEngine(task, runtime, recipe)
     return _module("jax_engine").JaxEngine(task, runtime, recipe)
@@ -100,17 +100,19 @@ def _create(factory: Any, recipe: Recipe) -> tuple[Any, bool]:
             return model, False
 
     import jax
+    from flax.errors import TraceContextError
 
     placement = _module("placement").Placement(live_runtime("jax").mesh, recipe.sharding == "fsdp")
     try:
         made = _module("flax_nnx").create_sharded(factory, placement)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        made = factory()  # It reads the values of its own weights, which a trace does not have.
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TraceContextError) as error:
+        made = factory()  # It reads its weights, or changes an outer nnx.Rngs: no trace can.
         if _known_adapter(type(made)) == "flax_nnx":
             if placement.fsdp:
                 warn(
                     f"The factory cannot be traced ({type(error).__name__}), so the model was made "
-                    "whole on one device and sharded after. Use only jax.numpy on its weights."
+                    "whole on one device and sharded after. Make its nnx.Rngs inside it, and use "
+                    "only jax.numpy on its weights."
                 )
             return made, False
     if (name := _known_adapter(type(made))) == "flax_nnx":

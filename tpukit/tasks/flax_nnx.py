@@ -1,7 +1,7 @@
 """Flax NNX models as tasks. Every use of the NNX graph API is in this file."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,19 +15,14 @@ from tpukit.data.batch import Batch, model_inputs
 from tpukit.errors import Error, warn
 from tpukit.runtime import Runtime
 from tpukit.tasks import losses
-from tpukit.tasks.jax_steps import accumulate, all_finite, select
-from tpukit.tasks.labels import check_range
+from tpukit.tasks.jax_steps import accumulate, all_finite, select, spoiled
+from tpukit.tasks.labels import check_one_hot, check_range, is_one_hot
 from tpukit.tasks.placement import Placement
-from tpukit.tasks.task import DEFAULT_RATE, Recipe, Step, Task
+from tpukit.tasks.task import DEFAULT_RATE, Recipe, Step, Task, describe_rate
 
 _MATRIX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
 _FIRST_LOSS_SCALE = 2.0**15
 _GOOD_STEPS_TO_GROW = 2000
-
-
-def mesh_context(placement: Placement) -> AbstractContextManager[Any]:
-    """Layers with sharding annotations need a mesh in context, which only such meshes get."""
-    return jax.set_mesh(placement.mesh) if len(placement.mesh.axis_names) > 1 else nullcontext()
 
 
 def create_sharded(factory: Callable[[], Any], placement: Placement) -> Any:
@@ -47,7 +42,7 @@ def create_sharded(factory: Callable[[], Any], placement: Placement) -> Any:
         made.append(graph)
         return variables
 
-    with mesh_context(placement):
+    with jax.set_mesh(placement.mesh):  # Layers with sharding annotations need it.
         jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
         if shapes is None:
             return made[0]
@@ -95,7 +90,12 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         train_step=steps.train,
         test_step=steps.test,
         export=partial(_write_back, model),
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(parts[0])),
+        settings={
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(parts[0])),
+            # An Optax transformation keeps its own settings to itself.
+            "optimizer": "Adam" if recipe.optimizer is None else "custom",
+            "learning_rate": describe_rate(_rate(recipe)) if recipe.optimizer is None else None,
+        },
         precision=steps.precision,
         **described,
     )
@@ -110,6 +110,13 @@ def plain_variables(model: Any) -> Any:
     if not isinstance(model, nnx.Module):
         return model
     return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))
+
+
+def restorer(found: Any) -> Callable[[], None] | None:
+    """For an NNX module or optimizer, a function that gives it today's values again."""
+    if not isinstance(found, nnx.Module | nnx.Optimizer):
+        return None
+    return partial(nnx.update, found, jax.tree.map(jnp.copy, nnx.state(found)))
 
 
 def _write_back(model: Any, state: dict[str, Any]) -> Any:
@@ -131,16 +138,20 @@ def _matrix_layers(model: Any) -> list[Any]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, _MATRIX_LAYERS)]
 
 
+def _rate(recipe: Recipe) -> Any:
+    return DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
+
+
 def _optimizer(recipe: Recipe) -> Any:
-    if recipe.optimizer is None:
-        rate = DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
-        return optax.with_extra_args_support(optax.adam(rate))
-    if not isinstance(recipe.optimizer, optax.GradientTransformation):
+    optimizer = optax.adam(_rate(recipe)) if recipe.optimizer is None else recipe.optimizer
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
+    if not isinstance(optimizer, optax.GradientTransformation):
         raise Error(
-            f"optimizer={recipe.optimizer!r:.80} is not an Optax transformation, which a Flax "
+            f"optimizer={optimizer!r:.80} is not an Optax transformation, which a Flax "
             "model needs. Pass one such as optax.adamw(1e-3)."
         )
-    return optax.with_extra_args_support(recipe.optimizer)
+    return optax.with_extra_args_support(optimizer)
 
 
 def _with_loss(
@@ -165,8 +176,11 @@ def _with_loss(
     if labels is not None and hasattr(outputs, "shape"):
         described["outputs"] = "numbers" if labels.dtype.kind == "f" else "logits"
     if steps.loss is not None:
+        losses.check_rows_stay_apart(steps.test, variables, sample)
         return steps, described
-    if described.get("outputs") == "logits":
+    if is_one_hot(labels):
+        described |= {"outputs": "logits", "check_labels": check_one_hot}
+    elif described.get("outputs") == "logits":
         count = 1 if outputs.shape == labels.shape else outputs.shape[-1]  # type: ignore[union-attr]
         described["check_labels"] = partial(check_range, outputs=count)
     score = losses.default_loss(outputs, labels)
@@ -231,15 +245,22 @@ class _Steps:
         return state
 
     def test(self, state: dict[str, Any], batch: Batch) -> Any:
-        return self.loss(_merge(self.test_graph, state), batch)
+        with self._on_mesh():
+            return self.loss(_merge(self.test_graph, state), batch)
 
     def predict(self, state: dict[str, Any], batch: Batch) -> Any:
-        return _merge(self.test_graph, state)(model_inputs(batch))
+        with self._on_mesh():
+            return _merge(self.test_graph, state)(model_inputs(batch))
+
+    def _on_mesh(self) -> AbstractContextManager[Any]:
+        """Lets a model name the mesh's axes in its own sharding constraints."""
+        return jax.sharding.use_abstract_mesh(self.placement.mesh.abstract_mesh)
 
     def score(self, state: dict[str, Any], batch: Batch, key: Any) -> tuple[losses.Sums, Any]:
         """The loss in training mode, and the variables that computing it changed."""
         model = _merge(self.train_graph, state | {"random": _reseed(state["random"], key)})
-        totals = losses.sums(self.loss(model, batch), batch)
+        with self._on_mesh():
+            totals = losses.sums(self.loss(model, batch), batch)
         # By path, since a model may also sow variables that the state does not have.
         after = dict(jax.tree.leaves_with_path(_split(model)[3]))
         return totals, jax.tree.map_with_path(after.get, state["other"])
@@ -272,11 +293,13 @@ class _Steps:
         )
         updates = jax.tree.map(lambda update: update * step.learning_rate_scale, updates)
         new = {"params": optax.apply_updates(params, updates), "optimizer": slots, "other": other}
-        finite = all_finite(grads)
+        finite = all_finite(updates) & ~spoiled(other, state["other"])
         if "loss_scale" in state:
-            new = select(finite, new, {name: state[name] for name in new})
-            new |= _next_loss_scale(state, finite)
-            finite |= scale > 1  # An overflow only costs this step, while the scale can fall.
+            fits = all_finite(grads)
+            new = select(fits, new, {name: state[name] for name in new})
+            new |= _next_loss_scale(state, fits)
+            # An overflow only costs this step, while the scale can still fall.
+            finite = jnp.where(fits, finite, scale > 1)
         return state | new, metrics | {"finite": finite}
 
 

@@ -10,7 +10,7 @@ from tpukit.data.batch import Batch, scale_pixels
 from tpukit.errors import Error
 from tpukit.profiling.work import Work
 from tpukit.tasks.engine import is_loss, power_of_two_below
-from tpukit.tasks.jax_steps import all_finite, loops_are_slow, select
+from tpukit.tasks.jax_steps import all_finite, loops_are_slow, select, spoiled
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Step
 
@@ -29,7 +29,7 @@ def fused_steps(work: Work, state_bytes: int, placement: Placement) -> int:
         or state_bytes > _LARGEST_FUSED_STATE_BYTES
     ):
         return 1
-    flops_rate, element_rate = _NOMINAL_RATES[placement.platform]
+    flops_rate, element_rate = _NOMINAL_RATES.get(placement.platform, _NOMINAL_RATES["gpu"])
     seconds = work.flops / flops_rate + work.elements / element_rate
     steps = power_of_two_below(min(_LONGEST_BLOCK, _BLOCK_SECONDS / max(seconds, 1e-9)))
     return steps if steps >= 8 else 1  # A longer step hides its own dispatch.
@@ -126,7 +126,7 @@ class BlockProgram:
             (new, rows), finite = jax.lax.fori_loop(start, stop, body, (leaves, empty)), None
 
         if finite is None:
-            finite = ~jnp.array([_spoiled(*pair) for pair in zip(new, leaves, strict=True)]).any()
+            finite = ~spoiled(new, leaves)
         sound = armed & finite & all_finite([rows[name] for name in rows if is_loss(name)])
         table = jnp.stack([rows[name] for name in sorted(rows)], axis=1) if rows else jnp.zeros(0)
         # The names travel as the keys of a dict that holds no arrays.
@@ -152,8 +152,3 @@ def _like(new: Any, old: Any) -> Any:
             f"{new.dtype}{list(new.shape)}. Give the first state the shapes and types it will keep."
         )
     return new.astype(old.dtype)
-
-
-def _spoiled(new: Any, old: Any) -> Any:
-    """Whether a finite value became infinite or NaN. A mask of -inf is no fault."""
-    return (jnp.isfinite(old) & ~jnp.isfinite(new)).any()

@@ -54,5 +54,11 @@ def all_finite(tree: Any) -> Any:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
+def spoiled(new: Any, old: Any) -> Any:
+    """Whether a finite value became infinite or NaN. A mask of -inf is no fault."""
+    each = jax.tree.map(lambda now, was: (jnp.isfinite(was) & ~jnp.isfinite(now)).any(), new, old)
+    return jnp.array(jax.tree.leaves(each), bool).any()
+
+
 def select(condition: Any, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda yes, no: jnp.where(condition, yes, no), chosen, other)

@@ -13,9 +13,10 @@ import numpy as np
 from tpukit.data.batch import Batch, model_inputs, rows_of
 from tpukit.errors import Error
 from tpukit.runtime import Runtime
-from tpukit.tasks import keras_metrics, keras_model
+from tpukit.tasks import keras_metrics, keras_model, keras_setup
 from tpukit.tasks.jax_steps import accumulate, all_finite
-from tpukit.tasks.keras_model import Trainee, as_keras_data, flat_logs, patched
+from tpukit.tasks.keras_model import Trainee, flat_logs, patched
+from tpukit.tasks.keras_setup import as_keras_data
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Recipe, Step, Task
 
@@ -44,7 +45,13 @@ def _creating(placement: Placement) -> AbstractContextManager[Any]:
 def create(factory: Callable[[], Any], recipe: Recipe, runtime: Runtime) -> Any:
     placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
     with _creating(placement), keras_model.seeded(recipe.seed):
-        return factory()
+        model = factory()
+    if any(isinstance(weight.value, jax.core.Tracer) for weight in model.weights):
+        raise Error(
+            "This factory builds a layer that was made outside it, and the layer is now unusable. "
+            "Make every layer inside the factory, or build such layers before calling fit."
+        )
+    return model
 
 
 def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Task:
@@ -58,9 +65,10 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
             ) from None
     placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
     with _creating(placement), keras_model.seeded(recipe.seed):
-        keras_model.compile_if_needed(model, sample, recipe)
-        keras_model.build(model, sample)
-    trainee = Trainee.of(model, recipe.precision, runtime.precision)
+        keras_setup.compile_if_needed(model, sample, recipe)
+        keras_setup.build(model, sample)
+    trace = partial(jax.eval_shape, partial(keras_model.forward, model), model_inputs(sample))
+    trainee = Trainee.of(model, recipe.precision, runtime.precision, trace)
     steps = _Steps(trainee, recipe.accumulate, placement)
     return Task(
         init=steps.init,

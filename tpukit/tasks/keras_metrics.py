@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 from tpukit.data.batch import Batch, narrow, rows_of, take
-from tpukit.tasks.keras_model import flat_logs, overrides, patched
+from tpukit.tasks.keras_model import flat_logs, patched
+from tpukit.tasks.keras_setup import overrides
 
 Test = Callable[[list[Any] | None, Batch], tuple[dict[str, Any], dict[str, Any], list[Any]]]
 """From the metrics' values (None to start) and a batch: logs, metric results, the next values."""

@@ -16,8 +16,9 @@ import tensorflow as tf
 from tpukit.data.batch import Batch, model_inputs, rows_of
 from tpukit.errors import Error
 from tpukit.runtime import Runtime
-from tpukit.tasks import keras_metrics, keras_model
-from tpukit.tasks.keras_model import Trainee, as_keras_data, flat_logs, overrides, patched
+from tpukit.tasks import keras_metrics, keras_model, keras_setup
+from tpukit.tasks.keras_model import Trainee, flat_logs, patched
+from tpukit.tasks.keras_setup import as_keras_data, overrides
 from tpukit.tasks.task import Recipe, Step, Task
 
 
@@ -36,11 +37,13 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
     if len(runtime.devices) > 1 or runtime.accelerator == "tpu":
         _move_into(strategy, model)
     with strategy.scope(), keras_model.seeded(recipe.seed):
-        keras_model.compile_if_needed(model, sample, recipe)
+        keras_setup.compile_if_needed(model, sample, recipe)
         # A model with a step of its own, such as a GAN, may have no `call` or no loss.
         if not overrides(model, "train_step") or model.loss is not None:
-            keras_model.build(model, sample)
-        trainee = Trainee.of(model, recipe.precision, runtime.precision)
+            keras_setup.build(model, sample)
+        forward = tf.function(partial(keras_model.forward, model), autograph=False)
+        trace = partial(forward.get_concrete_function, model_inputs(sample))
+        trainee = Trainee.of(model, recipe.precision, runtime.precision, trace)
     steps = _Steps(trainee, recipe.accumulate, runtime)
     if overrides(model, "train_step"):  # Tracing creates the variables that only it knows of.
         tf.function(steps.train, autograph=False).get_concrete_function(

@@ -25,3 +25,26 @@ def check_range(labels: np.ndarray, *, outputs: int, ignored: int | None = None)
         f"{'output stands' if outputs == 1 else 'outputs stand'} for the labels 0 to "
         f"{classes - 1}. {fix}"
     )
+
+
+def is_one_hot(labels: np.ndarray) -> bool:
+    if labels.ndim != 2 or labels.shape[1] < 2:
+        return False
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
+
+
+def check_one_hot(labels: np.ndarray) -> None:
+    if not is_one_hot(labels):
+        raise Error(
+            "The first label is one-hot, so these were taken for classes, but others are not. "
+            "For soft labels, several tags or amounts, give the loss that you want."
+        )
+
+
+def check_numbers_match(outputs: tuple[int, ...], labels: tuple[int, ...]) -> None:
+    if [size for size in outputs if size != 1] != [size for size in labels if size != 1]:
+        raise Error(
+            f"The model gives outputs of shape {outputs} for labels of shape {labels}. Float "
+            "labels are numbers to predict, so the two must match. If they are classes, make them "
+            "integers; otherwise resize the last layer."
+        )

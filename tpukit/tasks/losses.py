@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from tpukit.data.batch import Batch, rows_of
+from tpukit.data.batch import Batch, rows_of, take
 from tpukit.errors import Error
+from tpukit.tasks.labels import check_numbers_match, is_one_hot
 from tpukit.tasks.task import Loss
 
 Sums = dict[str, tuple[Any, Any]]
@@ -38,6 +41,25 @@ def sums(result: Any, batch: Batch, real: Any = None) -> Sums:
     return totals
 
 
+def check_rows_stay_apart(test_step: Callable[..., Any], state: Any, sample: Batch) -> None:
+    """Refuse a loss that broadcasts (B, 1) against (B,), and so pairs all examples with all."""
+
+    def shape(rows: int) -> tuple[int, ...]:
+        def values(state: Any, batch: Batch) -> Any:
+            result = test_step(state, batch)
+            return result.values if isinstance(result, Loss) else result
+
+        batch = take(sample, np.zeros(rows, int))
+        return tuple(getattr(jax.eval_shape(values, state, batch), "shape", ()))
+
+    rows = rows_of(sample)
+    if rows in (first := shape(rows))[1:] and shape(2 * rows)[1:] != first[1:]:
+        raise Error(
+            f"The loss has the shape {first} for {rows} examples, so it compares each with every "
+            "other. Outputs of shape (B, 1) and labels of shape (B,) do that: use outputs[:, 0]."
+        )
+
+
 def mean(total: Any, weight: Any) -> Any:
     return total / jnp.where(weight == 0, 1, weight)
 
@@ -64,27 +86,21 @@ def default_loss(outputs: Any, labels: Any) -> Callable[[Any, Batch], Loss]:
     if not hasattr(outputs, "shape"):
         raise Error(f"The model gives a {type(outputs).__name__}, not one array. Pass loss=.")
     shapes = f"The model gives outputs of shape {outputs.shape} for labels of shape {labels.shape}"
+    if is_one_hot(labels) and outputs.shape == labels.shape:
+        return lambda logits, batch: _cross_entropy(logits, batch | {"y": batch["y"].argmax(-1)})
     if labels.dtype.kind == "f":
-        if _without_ones(outputs.shape) != _without_ones(labels.shape):
-            raise Error(
-                f"{shapes}. Float labels are numbers to predict, so the two must match. If they "
-                "are classes, make them integers; otherwise resize the last layer."
-            )
+        check_numbers_match(outputs.shape, labels.shape)
         return _squared_error
     if outputs.shape in (labels.shape, (*labels.shape, 1)):
         if labels.ndim > 1 and outputs.shape == labels.shape:
             raise Error(
-                f"{shapes}, which could be one-hot classes, several tags or amounts. For classes, "
-                "give y.argmax(-1); for amounts, floats; for anything else, pass loss=."
+                f"{shapes}, which could be several tags or amounts. For amounts, make them "
+                "floats; for tags, pass loss=."
             )
         return _binary_cross_entropy
     if outputs.shape[:-1] != labels.shape:
         raise Error(f"{shapes}. Give one logit for each class of each label, or pass loss=.")
     return _cross_entropy
-
-
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _cross_entropy(logits: Any, batch: Batch) -> Loss:

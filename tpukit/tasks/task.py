@@ -1,5 +1,6 @@
 """`Task` and `Loss`: what the loop needs from a model, whatever its framework."""
 
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Task:
     """Gives the next state and scalar metrics. It is traced, so it must be pure.
 
     The metric "finite", if present, says whether the update is sound. It is not recorded, and
-    spares the loop from checking the whole state.
+    where steps are not fused, the loop relies on it in place of checking the whole state.
     """
     test_step: Callable[[Any, Batch], Any] | None = None
     """Gives a `Loss`, or one value an example. The loop pads, masks and averages."""
@@ -67,10 +68,14 @@ class Task:
     """Raises for NumPy labels that the loss cannot take."""
     outputs: str | None = None
     """What `predict_step` gives: "logits", "probabilities" or "numbers"."""
-    parameters: int | None = None
-    """How many numbers are trained, for comparing runs."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Facts for `run.settings`, by which runs are compared."""
     precision: str = "float32"
     framework: str = "jax"
+
+
+def describe_rate(rate: Any) -> float | str:
+    return float(f"{rate:.6g}") if isinstance(rate, numbers.Real) else "a schedule"
 
 
 @dataclass(frozen=True, kw_only=True)

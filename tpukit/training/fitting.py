@@ -12,9 +12,9 @@ from tpukit.data.batch import narrow
 from tpukit.data.dataset import Dataset
 from tpukit.errors import Error, check_choice, check_count, warn
 from tpukit.tasks import adapters
-from tpukit.tasks.task import DEFAULT_RATE, Recipe, Task
+from tpukit.tasks.task import Recipe, Task
 from tpukit.training.evaluation import Evaluator
-from tpukit.training.run import Run
+from tpukit.training.run import LATEST_TRAINER, Run
 from tpukit.training.schedule import make_schedule
 from tpukit.training.stopping import Contest, EarlyStopping
 from tpukit.training.tracebacks import releases_memory
@@ -102,13 +102,13 @@ def fit(
 
     run._use(runtime)
     run._trainer = trainer
+    LATEST_TRAINER[id(model)] = id(trainer)
     run.model = None if recipe.from_factory or isinstance(model, Task) else model
     run.settings |= {
         "model": type(model).__name__,
-        "parameters": engine.task.parameters,
         "data": train.name,
         "examples": schedule.examples,
-        **_describe_optimizer(model, recipe),
+        **engine.task.settings,
         "batch_size": schedule.batch_size,
         "steps": schedule.total_steps,
         "precision": engine.task.precision,
@@ -148,19 +148,6 @@ def _train_in_background(run: Run, validation: Data | None, contest: Contest | N
     thread.start()
     run._controls.open(thread.ident or 0)
     handed_over.set()
-
-
-def _describe_optimizer(model: Any, recipe: Recipe) -> dict[str, Any]:
-    """As far as it can be told: an Optax transformation keeps its settings to itself."""
-    own: Any = getattr(model, "optimizer", None)
-    if hasattr(own, "get_config"):
-        name, rate = type(own).__name__, own.get_config().get("learning_rate")
-    elif recipe.optimizer is not None or isinstance(model, Task):
-        return {"optimizer": "custom", "learning_rate": None}
-    else:
-        name, rate = "Adam", DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
-    constant = isinstance(rate, numbers.Real)
-    return {"optimizer": name, "learning_rate": float(f"{rate:.6g}") if constant else "a schedule"}
 
 
 def _check_learning_rate(rate: Any, optimizer: Any) -> None:

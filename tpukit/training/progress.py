@@ -74,7 +74,8 @@ class Progress:
     """Of the training time, how much the loop spent waiting for data."""
     memory: Usage | None = None
     recompilations: int = 0
-    saved_step: int | None = None
+    saved: tuple[int, str] | None = None
+    """The step and the path of the weights that were last written."""
     cost_usd: float | None = None
     rate_changes: tuple[tuple[int, float], ...] = ()
     """The last few changes of the learning-rate scale, each with the first step that had it."""
@@ -96,13 +97,15 @@ class Progress:
             rows.append(("Learning rate", f"× {scale:g} from step {step:,}"))
         if self.best_step is not None:
             rows.append(("Weights", f"the best, from step {self.best_step:,}"))
+        if self.saved:
+            rows.append(("Saved", self.saved[1]))
         if self.error:
             rows.append(("Error", self.error))
         return Card(f"Run {self.status} at step {self.step:,}{total}", tuple(rows))
 
 
 class Watcher(Protocol):
-    """Something that shows a run as it goes. The loop's own thread calls it."""
+    """Something that shows a run as it goes."""
 
     def poll(self) -> None:
         """Take in any clicks. Called often."""

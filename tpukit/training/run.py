@@ -7,8 +7,9 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -20,7 +21,7 @@ from tpukit.data.adapt import as_data
 from tpukit.data.batch import Batch, signature
 from tpukit.data.prefetch import prefetch
 from tpukit.display import Card, Displayable
-from tpukit.errors import Error, check_count
+from tpukit.errors import Error, check_count, warn
 from tpukit.profiling.profile import Profile, divide_step
 from tpukit.runtime import Runtime, live_runtime
 from tpukit.runtime.usage import usd_per_hour
@@ -31,17 +32,20 @@ from tpukit.training.export import write_model
 from tpukit.training.feed import ShapeWatch
 from tpukit.training.history import RATE_SCALE, History
 from tpukit.training.interrupts import Interrupts
+from tpukit.training.preserving import preserving
 from tpukit.training.progress import Clock, Progress
 from tpukit.training.recorder import Recorder
 from tpukit.training.schedule import make_schedule
 from tpukit.training.tracebacks import releases_memory
-from tpukit.training.watching import Watching, describe
+from tpukit.training.watching import POLL_SECONDS, Watching, describe
 
 if TYPE_CHECKING:
     from tpukit.training.trainer import Trainer
 
 T = TypeVar("T")
 _LIVE = ("running", "paused")
+LATEST_TRAINER: dict[int, int] = {}
+"""For each model, who trained it last. Both by id, so that neither is kept alive."""
 
 
 class Run(Displayable):
@@ -70,7 +74,7 @@ class Run(Displayable):
         self.settings: dict[str, Any] = {"seed": self.seed}
         self._wanted_scale = self._scale = 1.0
         self._scale_is_read = False
-        self._saved_step: int | None = None
+        self._saved: tuple[int, str] | None = None
         self._usd_per_hour: float | None = None
         self._error: str | None = None
         self._runtime: Runtime | None = None
@@ -82,7 +86,7 @@ class Run(Displayable):
         self._interrupts = Interrupts()
         self._controls = Controls()
         self._watching = Watching(lambda: None)
-        self._ended: Future[None] | None = None
+        self._ended: futures.Future[None] | None = None
         """Of a run in the background."""
         self._open_step: int | None = None
         """The step whose batch `batches` has handed out."""
@@ -135,6 +139,8 @@ class Run(Displayable):
     def wait(self) -> "Run":
         """Wait for a run in the background, and raise the error that ended it, if one did."""
         if self._ended is not None:
+            while not futures.wait([self._ended], timeout=POLL_SECONDS).done:
+                self._watching.poll()  # This cell now holds the kernel, and clicks would wait.
             self._ended.result()
         return self
 
@@ -184,7 +190,8 @@ class Run(Displayable):
     ) -> Iterator[Batch]:
         """Full, shuffled batches, already divided among the devices. Each one is a step.
 
-        `steps` is the run's total, so a second call goes on from where the first ended.
+        A second call goes on from where the first ended: its `epochs` are more epochs, while
+        `steps` is always the run's total.
         """
         self._check_running("batches")
         data = as_data(data)
@@ -193,6 +200,10 @@ class Run(Displayable):
         schedule = make_schedule(
             data, batch_size=batch_size, epochs=epochs, steps=steps, replicas=runtime.replicas
         )
+        if steps is None and "steps" in self.settings:
+            schedule = replace(schedule, total_steps=self.step + schedule.total_steps)
+        elif schedule.total_steps <= self.step:
+            warn(f"steps={steps} is the run's total, and {self.step} are done. No batch is left.")
         self.settings |= {"batch_size": schedule.batch_size, "steps": schedule.total_steps}
         return self._hand_out(hand_loop.batches(data, schedule, self.seed, self.step, runtime))
 
@@ -215,11 +226,14 @@ class Run(Displayable):
     def record(self, metrics: Mapping[str, Any], *, state: Any = None) -> None:
         """Note a step's scalar metrics, without waiting for the device.
 
-        Outside `batches`, each call is a step. If a loss is not finite, this or a later call
-        raises. An interrupt during the step is raised here, when `state` is whole.
+        Outside `batches`, each call is a step, unless all its names start with "val_". If a loss
+        is not finite, this or a later call raises. An interrupt during the step is raised here,
+        when `state` is whole.
         """
         self._check_running("record")
-        step = self._open_step or self.step + 1
+        names = metrics if isinstance(metrics, Mapping) else ()
+        validates = bool(names) and all(str(name).startswith("val_") for name in names)
+        step = self._open_step or self.step + (not validates)
         self._recorder.add(step, metrics)
         self.step = step
         if state is not None:
@@ -246,6 +260,7 @@ class Run(Displayable):
 
         It times a few more steps on a copy of the state, so the weights stay as they are. After
         a loop of your own, pass its step and arguments: `run.profile(step, state, batch)`.
+        A model that the step changes in place must be among those, or in the recorded state.
         """
         return self._controls.call(partial(self._profile, step, args))
 
@@ -255,7 +270,8 @@ class Run(Displayable):
         seconds = self._clock.training / self.step
         with self._clock.timing("profile"):
             if step is not None:
-                device = hand_loop.device_seconds(step, args)
+                with preserving(step, args, self.model):
+                    device = hand_loop.device_seconds(step, args)
             else:
                 device = self._fitted("profile").device_seconds()
         return Profile(
@@ -280,11 +296,14 @@ class Run(Displayable):
         model = self.model
         if self._trainer is not None and self.status in _LIVE:
             model = self._trainer.current_model()
+        elif self._trainer and LATEST_TRAINER.get(id(model)) not in (None, id(self._trainer)):
+            raise Error("A later run has trained this run's model further. Save that run instead.")
         if model is None:
             raise Error("This run has no state to save. Pass state= to run.record.")
-        target = self._folder / f"step-{self.step}" if path is None else Path(path)
+        step = self.best_step or self.step
+        target = self._folder / f"step-{step}" if path is None else Path(path)
         written = write_model(model, target.expanduser(), named=path is not None)
-        self._saved_step = self.best_step or self.step
+        self._saved = step, str(written)
         return written
 
     @cached_property

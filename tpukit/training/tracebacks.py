@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
+from tpukit.errors import Error
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -18,9 +20,12 @@ def releases_memory(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            del args, kwargs
-            if not os.environ.get("TPUKIT_DEBUG"):
-                _clear_frames(error, set())
+            if os.environ.get("TPUKIT_DEBUG"):
+                raise
+            args, kwargs = (), {}  # type: ignore[assignment]
+            _clear_frames(error, set())
+            if isinstance(error, Error | KeyboardInterrupt):
+                error.__traceback__ = None  # Our frames add nothing to these, and bury the message.
             raise
 
     return wrapper

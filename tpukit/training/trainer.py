@@ -30,11 +30,11 @@ class Trainer:
         self.engine, self.evaluator, self.schedule = engine, evaluator, schedule
         self.blocks = Blocks(engine, data, schedule, seed, evaluator.check)
         self._pending: deque[tuple[Block, Outcome, float]] = deque()
-        self._best: Any = None
+        self._best: tuple[int, Any] | None = None
         self._training = False
 
     def train(self, run: "Run", validation: Data | None, contest: Contest | None) -> None:
-        """Train to the end. On every way out, the model has the weights of step `run.step`."""
+        """Train to the end. On every way out, the model has the last weights, or the best."""
         try:
             self._training = True
             with run._clock.timing("setup"):
@@ -48,9 +48,7 @@ class Trainer:
                         break
             self.settle(run, 0)
             with run._clock.timing("setup"), run._interrupts:
-                if contest is not None and contest.best_step not in (None, run.step):
-                    self.engine.restore(self._best)
-                run.best_step = contest.best_step if contest else None
+                self._restore_best(run)
                 self.engine.finalize()
         except BaseException as error:
             self._salvage(run, error)
@@ -63,6 +61,11 @@ class Trainer:
             self._pending.clear()
             self.engine.keep(None)
 
+    def _restore_best(self, run: "Run") -> None:
+        if self._best is not None:
+            run.best_step, snapshot = self._best
+            self.engine.restore(snapshot)
+
     def _salvage(self, run: "Run", error: BaseException) -> None:
         with run._interrupts:
             try:
@@ -70,6 +73,12 @@ class Trainer:
                     self.settle(run, 0)
                 except Error as earlier:
                     error.add_note(f"Before this: {earlier}")
+                except Exception:
+                    if self._best is None:  # Otherwise the best weights are safe on the host.
+                        raise
+                self._restore_best(run)
+                if run.best_step is not None:
+                    error.add_note(f"Early stopping then restored step {run.best_step}, the best.")
                 run.model = self.engine.export()
             except Exception:
                 run._trainer = None
@@ -137,7 +146,7 @@ class Trainer:
             for name, value in metrics.items():
                 run._history.add(f"val_{name}", [run.step], [value])
             if contest is not None and contest.enter(run.step, metrics):
-                self._best = self.engine.snapshot()
+                self._best = run.step, self.engine.snapshot()
         run._tick()
         return contest is not None and contest.over and run.step < self.schedule.total_steps
 

@@ -19,25 +19,32 @@ UPDATE_SECONDS = 0.4
 class Watching:
     def __init__(self, make: Callable[[], Watcher | None]) -> None:
         self._watcher: Watcher | None = None
+        self._made: Watcher | None = None
+        """Kept after a failure, since its final picture may still work."""
         self._next_poll = self._next_update = 0.0
         self._try(lambda: setattr(self, "_watcher", make()))
+        self._made = self._watcher
 
     def tick(self, run: "Run") -> None:
         now = time.monotonic()
         if (watcher := self._watcher) is None or now < min(self._next_poll, self._next_update):
             return
         self._next_poll = now + POLL_SECONDS
-        self._try(watcher.poll)
+        self.poll()
         if self._watcher and now >= self._next_update:
             self._next_update = now + UPDATE_SECONDS
             self._try(lambda: watcher.update(describe(run)))
         if self._watcher is None:
             run.resume()  # The button for that has gone.
 
-    def close(self, run: "Run") -> None:
+    def poll(self) -> None:
         if (watcher := self._watcher) is not None:
+            self._try(watcher.poll)
+
+    def close(self, run: "Run") -> None:
+        if (watcher := self._made) is not None:
             self._try(lambda: watcher.finish(describe(run)))
-        self._watcher = None
+        self._watcher = self._made = None
 
     def _try(self, action: Callable[[], None]) -> None:
         try:
@@ -71,7 +78,7 @@ def describe(run: "Run") -> Progress:
         input_share=min(1.0, clock.seconds["input"] / training) if step and batch_size else None,
         memory=memory_in_use(runtime) if runtime else None,
         recompilations=max(0, len(run._shapes.seen) - 1),
-        saved_step=run._saved_step,
+        saved=run._saved,
         cost_usd=None if run._usd_per_hour is None else run._usd_per_hour * clock.elapsed / 3600,
         rate_changes=run._history.last(RATE_SCALE, 20),
         error=run._error,

@@ -1,0 +1,45 @@
+import numpy as np
+from safetensors.numpy import load_file
+
+import tpukit as tk
+from tests.support import Watcher, blobs, values
+
+
+def test_saving_and_profiling_in_mid_run_change_nothing(adapter, monkeypatch, tmp_path):
+    model, options = adapter.deep(noisy=True)
+    plain = tk.fit(model, blobs(), steps=16, **options)
+    expected = adapter.weights(model)
+
+    monkeypatch.chdir(tmp_path)
+    asked = []
+
+    def ask(run):
+        if run.step == 8 and not asked:
+            asked.extend(map(run._controls.submit, (run.profile, run.save)))
+
+    Watcher(monkeypatch, ask)
+    model, options = adapter.deep(noisy=True)
+    run = tk.fit(model, blobs(), steps=16, validation=blobs(8), **options)
+    assert values(run) == values(plain)
+    for weight, unbroken in zip(adapter.weights(model), expected, strict=True):
+        np.testing.assert_array_equal(weight, unbroken)
+    assert asked[0].result().steps == run.progress().saved[0] == 8
+
+    if (path := asked[1].result()).suffix == ".keras":
+        import keras
+
+        saved = keras.saving.load_model(path)
+        assert int(saved.optimizer.iterations.numpy()) == 8
+        kernel = saved.get_weights()[0]
+    else:
+        kernel = load_file(path)["layers.0.kernel"]
+    assert kernel.shape == expected[0].shape
+    assert not np.array_equal(kernel, expected[0])
+
+
+def test_stop_ends_normally_with_the_weights_of_its_step(adapter, monkeypatch):
+    Watcher(monkeypatch, lambda run: run.step and run.stop())
+    model, options = adapter.counting()
+    run = tk.fit(model, blobs(), steps=100_000, **options)
+    assert run.status == "stopped"
+    assert adapter.steps_taken(model) == run.step == len(values(run)) < 1000
