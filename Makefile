@@ -11,7 +11,7 @@ demo: $(VENV)/.has-lab  ## Run the quickstart, print its results, and write it a
 lab: $(VENV)/.has-lab  ## Open the tutorials in JupyterLab.
 	$(BIN)/tpukit lab
 
-test: $(VENV)/.has-test  ## Everything. A process has one Keras backend, hence two runs.
+test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras backend, hence two runs.
 	$(PYTEST)
 	$(PYTEST) --keras tensorflow
 
@@ -26,6 +26,7 @@ lint: $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-test  ## Takes a quiet machine.
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/dashboard.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

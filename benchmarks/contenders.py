@@ -4,8 +4,10 @@ Compiling is left out for all. Each shuffles, and tracks loss and accuracy. The 
 loops get their best case: all the data on the device, as bytes.
 """
 
+import os
 import time
 from functools import cache, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from flax import nnx
 
 import tpukit as tk
 from tpukit.training.run import Run
+from tpukit.training.watching import Watching
 
 BATCH = 128
 EPOCH = 60_000 // BATCH
@@ -194,3 +197,35 @@ def one_scan(name):
     if name == "cnn":
         return steady(pure_loop(name, SLOW_STEPS), SLOW_STEPS)
     return steady(pure_loop(name, EPOCH), STEPS[name])
+
+
+def with_display(mode):
+    """The MLP's rate, and the share of its training time that went on being watched."""
+    spent, tick = [], Watching.tick
+
+    def timed_tick(*given):
+        started = time.perf_counter()
+        tick(*given)
+        spent.append(time.perf_counter() - started)
+
+    with (
+        mock.patch.dict(os.environ, TPUKIT_DISPLAY=mode),
+        mock.patch.object(Watching, "tick", timed_tick),
+    ):
+        rate = tpukit_flax("mlp")
+    return rate, sum(spent) / (STEPS["mlp"] * BATCH / rate)
+
+
+def late_update(steps):
+    """The seconds and the bytes of one update of the dashboard, this far into a run."""
+    with tk.Run() as run:
+        noise = np.random.default_rng(0).random((steps, 2))
+        run._add_steps(("loss", "accuracy"), noise)
+        dashboard, times = run._watching._watcher, []
+        for _ in range(21):
+            run._add_steps(("loss", "accuracy"), noise[:500])
+            started = time.perf_counter()
+            dashboard.update(run.progress())
+            times.append(time.perf_counter() - started)
+        size = len(dashboard._summary.value) + len(dashboard._curves._charts.value)
+    return float(np.median(times)), size

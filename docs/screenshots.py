@@ -27,7 +27,8 @@ clothes = tk.data.load("fashion_mnist", split="test")
 for number in range(600):
     folder = Path("clothes", clothes.classes[clothes[number]["y"]].split("/")[0])
     folder.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.uint8(255 - 255 * clothes[number]["x"][..., 0])).save(folder / f"{number}.png")
+    pixels = np.uint8(255 - 255 * clothes[number]["x"][..., 0])
+    Image.fromarray(pixels).save(folder / f"{number}.png")
 Path("clothes/Bag/cut short.png").write_bytes(b"")
 patients = load_diabetes(as_frame=True, scaled=False).frame
 patients.loc[::20, "bmi"] = None
@@ -36,7 +37,8 @@ tk.connect()
 """,
     """
 train, test = tk.data.load("fashion_mnist").split(0.05)
-run = tk.fit(tk.models.mlp(train, hidden=(512, 256)), train, validation=test, epochs=12, batch_size=128)
+model = tk.models.mlp(train, hidden=(512, 256))
+run = tk.fit(model, train, validation=test, epochs=12, batch_size=128)
 """,
     "run.evaluate(test)",
     """
@@ -89,7 +91,7 @@ def main(folder, wanted):
             if number == 4:
                 notebook.run(3)
             expect((output := notebook.run(number)).locator(".tpukit-panel")).to_be_visible()
-            notebook.page.wait_for_selector(".jp-InputPrompt:has-text('*')", state="detached")
+            notebook.wait_until_idle()
             shoot(name, output)
 
         studio = notebook.run(8)

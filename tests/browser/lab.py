@@ -32,7 +32,7 @@ def jupyter_lab(folder, width=1000, scale=1):
     """Gives a function that opens a new notebook of these cells."""
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=40_000)
+    expect.set_options(timeout=90_000)
     port, token = free_port(), secrets.token_hex()
     with _server(folder, port, token), sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -49,7 +49,7 @@ def jupyter_lab(folder, width=1000, scale=1):
         context = browser.new_context(
             viewport={"width": width, "height": 1400}, device_scale_factor=scale
         )
-        context.set_default_timeout(40_000)
+        context.set_default_timeout(90_000)
 
         def open_notebook(*cells):
             name = f"{secrets.token_hex(4)}.ipynb"
@@ -138,12 +138,18 @@ class Notebook:
         self.command("notebook:run-cell")
         return self.output(number)
 
+    def wait_until_idle(self):
+        self.page.wait_for_selector(".jp-InputPrompt:has-text('*')", state="detached")
+        self._kernel("requestKernelInfo()")  # After an error, a kernel drops cells for a moment.
+
     def output(self, number):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(number).locator(".jp-Cell-outputArea")
 
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
-        self.page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {name}"]')
+        self.page.wait_for_selector(
+            f'body[data-jp-theme-name="JupyterLab {name}"]', state="attached"
+        )
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def save(self):

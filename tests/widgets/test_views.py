@@ -4,13 +4,14 @@ import io
 import nbformat
 import numpy as np
 import pytest
+from nbconvert import HTMLExporter
 from PIL import Image
 
 import tpukit as tk
 from tests.support import Watcher, blobs
 from tpukit.cli.tutorials import execute
 from tpukit.training.history import Curve
-from tpukit.widgets import charts
+from tpukit.widgets import charts, markup
 
 HOSTILE = "<img src=x onerror=alert(1)> $\\nope$ 猫"
 
@@ -32,15 +33,15 @@ def test_results_are_pictures_with_a_text_form():
 
 
 def test_names_stay_text():
-    svg = charts.grid(charts.metric_lines({HOSTILE: Curve((1, 2), (0.5, 0.25))}), 2)
-    card = tk.data.arrays([1], [HOSTILE])._repr_mimebundle_()[0].get("text/html", "")
+    svg = charts.grid(charts.metric_lines({HOSTILE: Curve((1, 2), (0.5, 0.25))}))
+    card = markup.card(tk.data.arrays([1], [HOSTILE]).card())
     assert "<img" not in svg + card
     assert "&lt;img" in svg
 
 
 @pytest.mark.parametrize("values", [(0, 0), (5, 5), (1e-30, 2e-30), (-3e38, 3e38), (1, np.nan)])
 def test_any_curve_can_be_drawn(values):
-    svg = charts.grid(charts.metric_lines({"loss": Curve((1, 2), values)}), None)
+    svg = charts.grid(charts.metric_lines({"loss": Curve((1, 2), values)}))
     assert ("<path" in svg, "nan" in svg, "inf" in svg) == (True, False, False)
 
 
@@ -61,16 +62,22 @@ def test_a_drawing_error_never_ends_a_run(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_saved_notebook_has_each_result_once_and_no_dead_widget(monkeypatch):
+def test_a_saved_notebook_has_pictures_and_a_setting_turns_widgets_off(monkeypatch):
     monkeypatch.delenv("TPUKIT_DISPLAY")
     cells = [
         "import tpukit as tk; tk.connect('cpu')",
         "data = tk.data.arrays([[0.], [1.]], [0, 1]); tk.fit(tk.models.mlp(data), data)",
-        "_",
+        "run = _; run",
+        "import os; os.environ['TPUKIT_DISPLAY'] = 'static'; tk.fit(run.model, data)",
+        "run.evaluate(data)",
+        "os.environ['TPUKIT_DISPLAY'] = 'widgets'; run.evaluate(data)",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     execute(notebook)
     shown = [
         [set(output.data) for output in cell.outputs if "data" in output] for cell in notebook.cells
     ]
-    assert shown == [[{"text/plain", "text/html"}], *[[{"text/plain", "image/png"}]] * 2]
+    assert shown[:5] == [[{"text/plain", "text/html"}], *[[{"text/plain", "image/png"}]] * 4]
+    page, _ = HTMLExporter().from_notebook_node(notebook)
+    assert page.count('src="data:image/png') == 5
+    assert "VBox(" not in page

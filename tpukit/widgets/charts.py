@@ -45,7 +45,7 @@ def metric_lines(curves: Mapping[str, Curve]) -> dict[str, list[Line]]:
 
 
 def smoothed(line: Line, weight: float) -> Line:
-    """A moving average, corrected so that it starts at the first value. Validation is left alone."""
+    """A moving average that starts at the first value. Validation is left alone."""
     if line.dotted or not weight:
         return line
     points, total, norm = [], 0.0, 0.0
@@ -57,18 +57,21 @@ def smoothed(line: Line, weight: float) -> Line:
 
 def grid(
     charts: Mapping[str, list[Line]],
-    last_step: float | None,
     *,
     smoothing: float = 0,
     log: bool = False,
     marks: Iterable[float] = (),
 ) -> str:
-    """The charts, and one legend. `marks` are steps to draw a line at."""
+    """The charts, and one legend. `marks` are the steps at which the learning rate was changed."""
+    marks = tuple(marks)
+    right = max((line.points[-1][0] for lines in charts.values() for line in lines), default=1)
     drawn = "".join(
-        _svg(name, [smoothed(line, smoothing) for line in lines], last_step, log, tuple(marks))
+        _svg(name, [smoothed(line, smoothing) for line in lines], right, log, marks)
         for name, lines in charts.items()
     )
     lines = {line.label: line for each in charts.values() for line in each}
+    if marks:
+        lines["learning rate changed"] = Line("", INK, (), dashes=(2, 3))
     keys = "".join(f"<span>{swatch(line)} {escape(label)}</span>" for label, line in lines.items())
     return (
         '<div style="display:grid;grid-template-columns:repeat(auto-fill,minmax(250px,1fr));'
@@ -88,11 +91,8 @@ def _stroke(line: Line) -> str:
     return f'fill="none" stroke="{line.colour}"{dashes}'
 
 
-def _svg(
-    title: str, lines: list[Line], last_step: float | None, log: bool, marks: tuple[float, ...]
-) -> str:
+def _svg(title: str, lines: list[Line], right: float, log: bool, marks: tuple[float, ...]) -> str:
     points = [point for line in lines for point in line.points]
-    right = max(last_step or 0, *(step for step, _ in points), 1)
     least, most = min(value for _, value in points), max(value for _, value in points)
     note = "" if not log else " (log scale)" if least > 0 else " (reaches 0, so no log scale)"
     log = log and least > 0

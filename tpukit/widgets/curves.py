@@ -10,8 +10,7 @@ from tpukit.widgets.panel import Panel, column, html, labelled, row
 
 class Curves:
     def __init__(self, panel: Panel) -> None:
-        self._drawn: tuple[Mapping[str, list[charts.Line]], float | None, tuple[float, ...]]
-        self._drawn = {}, None, ()
+        self._drawn: tuple[Mapping[str, list[charts.Line]], tuple[float, ...]] = {}, ()
         self._charts = html()
         self.smoothing = labelled(ipywidgets.FloatSlider, "Smoothing", 260, max=0.95, step=0.05)
         self.log = labelled(ipywidgets.Checkbox, "Log scale", 100, indent=False)
@@ -22,14 +21,13 @@ class Curves:
     def show(
         self,
         lines: Mapping[str, list[charts.Line]],
-        last_step: float | None = None,
         marks: Iterable[float] = (),
     ) -> None:
-        self._drawn = lines, last_step, tuple(marks)
+        self._drawn = lines, tuple(marks)
         self._redraw()
 
     def _redraw(self) -> None:
-        lines, last_step, marks = self._drawn
+        lines, marks = self._drawn
         self._charts.value = charts.grid(
-            lines, last_step, smoothing=self.smoothing.value, log=self.log.value, marks=marks
+            lines, smoothing=self.smoothing.value, log=self.log.value, marks=marks
         )

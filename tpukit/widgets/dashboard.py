@@ -30,18 +30,18 @@ def summary_html(progress: Progress) -> str:
     total = f" of {progress.total_steps:,}" if progress.total_steps else ""
     paused = progress.status == "paused"
     title = f"{'Paused at' if paused else 'Training:'} step {progress.step:,}{total}"
-    setting = ", ".join(filter(None, (progress.device, progress.precision)))
-    memory = progress.memory and progress.memory.used_bytes
-    room = progress.memory and progress.memory.total_bytes
+    elapsed = format_seconds(progress.elapsed_seconds)
+    setting = " · ".join(filter(None, (progress.device, progress.precision, elapsed)))
+    memory = progress.memory.used_bytes if progress.memory else None
+    room = progress.memory.total_bytes if progress.memory else None
     rows = [
         ("Examples/s", format_number(progress.examples_per_second)),
         ("Time left", format_seconds(progress.seconds_left)),
-        ("Elapsed", format_seconds(progress.elapsed_seconds)),
         ("FLOPs utilisation", _share(progress.flops_utilisation)),
         ("Input wait", _share(progress.input_share)),
         ("Memory", format_bytes(memory) + (f" / {format_bytes(room)}" if memory and room else "")),
         ("Recompilations", f"{progress.recompilations:,}"),
-        ("Last saved", "never" if progress.saved_step is None else f"step {progress.saved_step:,}"),
+        ("Last saved", f"step {progress.saved[0]:,}" if progress.saved else "never"),
         ("Cost so far", "unknown" if progress.cost_usd is None else f"≈ ${progress.cost_usd:,.2f}"),
     ]
     metrics = [(name, format_number(value)) for name, value in progress.metrics.items()][:10]
@@ -49,8 +49,7 @@ def summary_html(progress: Progress) -> str:
     return (
         markup.heading(title if progress.step or paused else "Starting", setting)
         + ("" if done is None else markup.bar(done, INK if paused else BLUE))
-        + markup.tiles(rows)
-        + markup.tiles(metrics)
+        + markup.tiles(rows + metrics)
     )
 
 
@@ -113,7 +112,7 @@ class Dashboard(Panel):
     def update(self, progress: Progress) -> None:
         self._summary.value = summary_html(progress)
         marks = [step for step, _ in progress.rate_changes]
-        self._curves.show(charts.metric_lines(progress.curves), progress.total_steps, marks)
+        self._curves.show(charts.metric_lines(progress.curves), marks)
         fitting = self.run._trainer is not None
         # A control that would do nothing is not offered.
         reveal(self._scale, fitting or self.run._scale_is_read)

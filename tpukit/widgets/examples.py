@@ -52,10 +52,10 @@ def _values(array: np.ndarray) -> str:
 
 def cells(data: Dataset, example: Mapping[str, Any]) -> dict[str, str]:
     """The inputs by column: each feature of a table's row, or the start of each field."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in example.items():
         if name == "x" and value.ndim == 1:
-            names = data.report().features
+            names: Sequence[str] = data.report().features
             names = names if len(names) == len(value) else [f"x[{n}]" for n in range(len(value))]
             found |= {each: _values(value[n, ...]) for n, each in enumerate(names[:_MOST_COLUMNS])}
         elif name != "y":
@@ -78,7 +78,7 @@ class Balance:
             if "y" not in data[0]:
                 return None
             rows = np.unique(np.linspace(0, len(data) - 1, _SAMPLED_LABELS).astype(int))
-            labels = np.array([data[row]["y"].flat[0] for row in rows])
+            labels = np.array([data[row]["y"].flat[0] for row in rows.tolist()])
             return cls(rows, labels, len(rows) == len(data)) if data[0]["y"].size == 1 else None
         single = labels.size == len(data) and labels.dtype.kind in "fiu"
         return cls(rows, labels.reshape(-1), True) if single else None
@@ -136,8 +136,8 @@ def page_html(data: Dataset, rows: Sequence[int], captions: Sequence[Mapping[str
     if is_image(shown[0][1].get("x")):
         figures = "".join(_figure(data, *each) for each in shown)
         return problems + (
-            '<div style="display:grid;grid-template-columns:repeat(auto-fill,minmax(76px,1fr));'
-            f'gap:8px;margin-top:4px">{figures}</div>'
+            '<div style="display:grid;grid-template-columns:repeat(8,minmax(0,1fr));'
+            f'gap:8px 6px;margin-top:4px">{figures}</div>'
         )
     lines = [
         [str(row), *caption.values(), *cells(data, example).values()]
@@ -165,7 +165,7 @@ def _figure(data: Dataset, row: int, example: Mapping[str, Any], caption: dict[s
     )
     return (
         f'<figure title="{escape(shorten(", ".join(facts), 400))}" style="margin:0;min-width:0;'
-        f'font-size:11px;line-height:1.35;text-align:center"><img alt="example {row}" '
+        f'font-size:10.5px;line-height:1.35;text-align:center"><img alt="example {row}" '
         f'src="data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}" '
         f'style="display:block;width:100%;aspect-ratio:1;object-fit:contain;border-radius:4px;'
         f"margin-bottom:2px;background:{WASH};outline:1px solid {LINE};"

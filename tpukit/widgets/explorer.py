@@ -55,17 +55,17 @@ def _confusion_svg(scores: ClassScores, names: list[str]) -> str:
             f'<text x="{left - 5}" y="{middle + 4:.1f}" text-anchor="end">{escape(name)}</text>'
         )
         turn = ' rotate(-45)" text-anchor="end' if slanted else ""
-        parts.append(
-            f'<text transform="translate({left + middle:.1f} {side + 13:.1f}){turn}">{escape(name)}</text>'
-        )
+        place = f"translate({left + middle:.1f} {side + 13:.1f})"
+        parts.append(f'<text transform="{place}{turn}">{escape(name)}</text>')
         for column, count in enumerate(scores.confusion[row]):
             share = count / max(scores.support[row], 1)
+            shade = 0.2 + 0.45 * share**0.5 if count else 0.07
             colour = "#888" if not count else BLUE if row == column else ORANGE
             tip = escape(f"{names[row][:60]} taken for {names[column][:60]}: {count:,}")
             parts.append(
                 f'<rect x="{left + column * cell:.1f}" y="{row * cell:.1f}" width="{cell - 1:.1f}" '
                 f'height="{cell - 1:.1f}" rx="2" fill="{colour}" '
-                f'opacity="{0.07 if not count else 0.2 + 0.45 * share**0.5:.2f}"><title>{tip}</title></rect>'
+                f'opacity="{shade:.2f}"><title>{tip}</title></rect>'
             )
             if count:
                 x, y = left + (column + 0.5) * cell - 0.5, middle + size / 3

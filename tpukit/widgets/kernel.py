@@ -14,7 +14,7 @@ from IPython import get_ipython
 
 
 def deliver_clicks(widgets: Iterable[Any]) -> Callable[[], None] | None:
-    """Let these widgets work while a cell runs. Gives a function to call often; None if it can't."""
+    """Let these widgets work while a cell runs. Gives a function to call often, or None."""
     kernel = getattr(get_ipython(), "kernel", None)
     comms = [widget.comm for widget in widgets]
     if getattr(kernel, "shell_channel_thread", None) is not None:  # ipykernel 7
@@ -45,11 +45,11 @@ def _subshell(kernel: Any) -> str:
 
 def _take_from_queue(kernel: Any, wanted: set[str]) -> None:
     """Handle the waiting messages of these comms now, and leave all others in their places."""
-    import zmq
+    from zmq.constants import POLLIN
 
     if threading.current_thread() is not threading.main_thread():
         return  # The socket is the main thread's, which is free to read it.
-    kernel.shell_stream.flush(zmq.POLLIN)
+    kernel.shell_stream.flush(POLLIN)
     session, queue = kernel.session, kernel.msg_queue._queue
     for entry in list(queue):
         _, dispatch, arguments = entry

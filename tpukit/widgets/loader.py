@@ -33,12 +33,13 @@ class DataLoader(Panel):
         self._path = labelled(ipywidgets.Text, "Path", 400, continuous_update=False)
         self._path.placeholder = "a folder or zip of photos, or a table"
         self._upload, self._note = ipywidgets.FileUpload(layout={"width": "auto"}), html()
-        self._label = labelled(ipywidgets.Dropdown, "Label column", 290)
+        self._label = labelled(ipywidgets.Dropdown, "Label column", 250)
         self._size = labelled(ipywidgets.BoundedIntText, "Image size (px)", 170, min=4, max=1024)
         self._held_out = labelled(ipywidgets.BoundedIntText, "Held out (%)", 150, min=1, max=90)
         self._size.value, self._held_out.value = size, round(100 * held_out)
-        self._part = labelled(ipywidgets.Dropdown, "Show", 150, options=["train", "test"])
+        self._part = labelled(ipywidgets.Dropdown, "Show", 120, options=["train", "test"])
         self._shown, self._code = column(), html()
+        self._shown.add_class("tpukit-result")
         load = self.button("Load", self.load, main=True, slow=True)
         self.controls = column(
             row(self._from, self._path, self._upload),

@@ -74,7 +74,8 @@ def tiles(rows: Iterable[tuple[str, str]]) -> str:
         for label, value in rows
     )
     return (
-        '<div style="display:grid;grid-template-columns:repeat(auto-fill,minmax(125px,1fr));'
+        '<div style="display:grid;'
+        "grid-template-columns:repeat(auto-fill,minmax(max(125px,23%),1fr));"
         f'gap:6px 10px;margin:8px 0">{cells}</div>'
     )
 
@@ -107,9 +108,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
 def _cell(text: str) -> str:
     if isinstance(text, Html):
         return text
-    if len(text) <= 28:
+    if len(text) <= 40:
         return escape(text)
-    return f'<span title="{escape(text[:300])}">{escape(shorten(text, 28))}</span>'
+    return f'<span title="{escape(text[:300])}">{escape(shorten(text, 40))}</span>'
 
 
 def code(source: str) -> str:

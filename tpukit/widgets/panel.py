@@ -72,7 +72,7 @@ class Panel(Displayable):
         """A handler whose error shows in the panel; by default it would show nowhere."""
 
         def handler(*_: object) -> None:
-            problems = []
+            problems: list[Problem] = []
             self.message.value = ""
             try:
                 if notices:

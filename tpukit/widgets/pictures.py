@@ -102,11 +102,8 @@ def draw_dataset(data: Dataset, figure: Figure) -> None:
         shown = [{"label": label_of(data, data[row])} | cells(data, data[row]) for row in rows[:9]]
         for column, name in enumerate(list(shown[0])[:4]):
             for line, text in enumerate([name, *(each.get(name, "") for each in shown)]):
-                place, weight = (
-                    (0.01 + 0.25 * column, 0.92 - 0.095 * line),
-                    "normal" if line else "bold",
-                )
-                left.text(*place, shorten(text, 15), size=7.5, weight=weight)
+                x, y = 0.01 + 0.25 * column, 0.92 - 0.095 * line
+                left.text(x, y, shorten(text, 15), size=7.5, weight="normal" if line else "bold")
     if balance is not None:
         names, counts = zip(*extremes(balance.counts(data.classes), 12), strict=True)
         axes = right.add_subplot()

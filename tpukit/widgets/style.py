@@ -34,6 +34,11 @@ background:{WASH};border:1px solid {LINE};line-height:26px;box-shadow:none}}
 .tpukit-panel select,.tpukit-panel input{{border-radius:5px}}
 .tpukit-panel .widget-tab>.widget-tab-contents{{border:0;border-top:1px solid {LINE};
 padding:10px 0 0;background:none;overflow:visible}}
+.tpukit-panel .widget-dropdown>select{{background-image:linear-gradient(45deg,#0000 50%,{INK} 0),
+linear-gradient(135deg,{INK} 50%,#0000 0);background-size:5px 5px;
+background-position:right 13px center,right 8px center}}
+.tpukit-panel .widget-checkbox input{{margin-top:0;margin-bottom:0;vertical-align:middle}}
+.tpukit-panel .tpukit-result{{margin-top:8px}}
 .tpukit-panel .widget-tab{{margin:0}}
 .tpukit-panel table{{border-collapse:collapse;font-variant-numeric:tabular-nums}}
 """

@@ -14,7 +14,7 @@ from tpukit.widgets import markup, pictures, script, views
 from tpukit.widgets.canvas import picture
 from tpukit.widgets.examples import is_image
 from tpukit.widgets.explorer import Explorer
-from tpukit.widgets.loader import data_loader
+from tpukit.widgets.loader import DataLoader, data_loader
 from tpukit.widgets.panel import Panel, column, html, labelled, row
 from tpukit.widgets.usage import Monitor
 
@@ -28,6 +28,7 @@ class _Tab(Panel):
         super().__init__()
         self._hint, self._code = hint, html()
         self.result = column()
+        self.result.add_class("tpukit-result")
         self.reset()
 
     def lay_out(self, *controls: Any) -> None:
@@ -45,7 +46,7 @@ class _Tab(Panel):
 class Studio(Panel):
     """Its `run` and `evaluation` are ordinary results, and `code` is the whole as a script."""
 
-    def __init__(self, source: Any, label: str | None) -> None:
+    def __init__(self, loader: DataLoader) -> None:
         super().__init__()
         self.run: Run | None = None
         self.evaluation: Evaluation | None = None
@@ -59,7 +60,7 @@ class Studio(Panel):
         kinds = ["auto", "tpu", "gpu", "cpu"]
         self._accelerator = labelled(ipywidgets.Dropdown, "Accelerator", 190, options=kinds)
         self._runtime.lay_out(self._accelerator, _main(self._runtime, "Connect", self.connect))
-        self.loader = data_loader(source, label=label)
+        self.loader = loader
         self.loader.on_change = self._forget_results
         dropdown, whole = ipywidgets.Dropdown, ipywidgets.BoundedIntText
         self._model = labelled(dropdown, "Model", 130, options=["auto", "mlp", "cnn"])
@@ -180,9 +181,10 @@ def _main(tab: _Tab, label: str, action: Callable[[], None]) -> Any:
     return tab.button(label, action, main=True, slow=True)
 
 
-def studio(source: Any = None, *, label: str | None = None) -> Studio:
+def studio(source: Any = None, **options: Any) -> Studio:
     """Tabs that go from a folder of photos or a table to an evaluated model, with no code.
 
-    Each tab shows the Python that it ran. `source` and `label` fill in the Data tab.
+    Each tab shows the Python that it ran. The arguments are those of `widgets.data_loader`, and
+    fill in the Data tab.
     """
-    return Studio(source, label)
+    return Studio(data_loader(source, **options))

@@ -1,0 +1,172 @@
+"""What the panels compute. That their controls work is for tests/browser to show."""
+
+import re
+import sys
+import zipfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import tpukit as tk
+from tests.support import blobs
+from tpukit.runtime import usage
+from tpukit.training import Evaluation
+from tpukit.training.history import Curve
+from tpukit.widgets import charts, uploads
+from tpukit.widgets.dashboard import summary_html
+from tpukit.widgets.explorer import Explorer, scores_html
+from tpukit.widgets.preview import Preview
+from tpukit.widgets.scores import class_scores
+from tpukit.widgets.usage import usage_table
+
+
+def text_of(widget):
+    own = widget.value if isinstance(getattr(widget, "value", None), str) else ""
+    return own + "".join(map(text_of, getattr(widget, "children", ())))
+
+
+@pytest.mark.parametrize("classes", [4, 60])
+def test_the_explorers_figures_equal_scikit_learns(classes):
+    random = np.random.default_rng(0)
+    labels = random.integers(classes, size=3000)
+    guesses = np.where(random.random(3000) < 0.7, labels, random.integers(classes, size=3000))
+    guesses[guesses == 2] = 0  # A class that is never predicted has no precision.
+    names = tuple(f"c{number}" for number in range(classes))
+    result = Evaluation({}, 3000, names, labels, guesses, random.random(3000))
+
+    scores = class_scores(result, 14)
+    whole = metrics.confusion_matrix(labels, guesses)
+    np.testing.assert_array_equal(scores.confusion, whole[np.ix_(scores.numbers, scores.numbers)])
+    report = metrics.classification_report(labels, guesses, output_dict=True, zero_division=0)
+    cells = re.findall(r"<td[^>]*>(.*?)</td>", scores_html(scores, names))
+    rows = {cells[start]: cells[start + 1 : start + 4] for start in range(0, len(cells), 4)}
+    assert rows.pop("c2")[:2] == ["–", "0.0%"]
+    for name, row in rows.items():
+        figures = report[name[1:]]
+        assert row == [
+            f"{figures['precision']:.1%}",
+            f"{figures['recall']:.1%}",
+            f"{figures['support']:,.0f}",
+        ]
+    assert f"1 to 8 of {np.sum(labels != guesses):,}" in text_of(Explorer(result).body)
+
+
+def test_numbers_get_residuals_and_r_squared():
+    labels, guesses = np.arange(10.0), np.arange(10.0) * 0.9
+    shown = text_of(Explorer(Evaluation({"loss": 0.3}, 10, None, labels, guesses)).body)
+    assert 'alt="residual plots"' in shown
+    assert f">{metrics.r2_score(labels, guesses):.4g}<" in shown
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tk.data.arrays(np.arange(5)),
+        tk.data.arrays({"tokens": np.ones((5, 9), int), "note": list("abcde")}),
+        tk.data.arrays(np.ones((5, 300)), np.full(5, np.nan)),
+        tk.data.arrays(np.ones((5, 3, 3, 4), np.float32) * -7, [0, -1, 2, 2, 2]),
+        tk.data.arrays(np.ones((5, 3)), np.ones((5, 2))),
+        tk.data.arrays(*blobs(1000)).map(dict),
+    ],
+)
+def test_any_dataset_has_a_preview_and_a_picture(data):
+    assert f"of {len(data):,}" in text_of(Preview(data).body)
+    assert "image/png" in data._repr_mimebundle_()[0]
+
+
+def test_an_update_is_small_after_a_million_steps():
+    with tk.Run() as run:
+        noise = np.random.default_rng(0).random((1_000_000, 2))
+        run._add_steps(("loss", "accuracy"), noise)
+    progress = run.progress()
+    assert len(summary_html(progress) + charts.grid(charts.metric_lines(progress.curves))) < 12_000
+
+
+def test_smoothing_and_log_scale():
+    line = charts.Line("train", "blue", ((1, 8.0), (2, 2.0)))
+    assert charts.smoothed(line, 0.5).points == ((1, 8.0), (2, 4.0))
+    for values in (1e-9, 50), (0.02, 0.9), (3, 3), (0.5, 0.6):
+        assert "(log scale)" in charts.grid(
+            charts.metric_lines({"a": Curve((1, 2), values)}), log=True
+        )
+    assert "no log scale" in charts.grid(
+        charts.metric_lines({"a": Curve((1, 2), (0, 1))}), log=True
+    )
+
+
+def test_what_cannot_be_read_is_unknown_and_not_zero(monkeypatch):
+    def device(stats):
+        return SimpleNamespace(process_index=0, memory_stats=lambda: stats)
+
+    devices = device({"bytes_in_use": 2**30, "bytes_limit": 2**34}), device(None)
+    tpu = replace(tk.connect(), accelerator="tpu", chip="v5e", chips=2, devices=devices)
+    monkeypatch.setitem(sys.modules, "tpu_info", None)
+    first, second, host = usage.Sampler().read(tpu)
+    assert (first.used_bytes, first.busy, second.used_bytes, host.busy) == (2**30, None, None, None)
+    table = usage_table((first, second))
+    assert ("1 GiB of 16 GiB" in table, table.count("unknown"), ">0%" in table) == (True, 3, False)
+
+    reading = SimpleNamespace(memory_usage=5, total_memory=9, duty_cycle_pct=40)
+    tpu_info = SimpleNamespace(
+        device=SimpleNamespace(get_local_chips=lambda: ("v5e", 2)),
+        metrics=SimpleNamespace(get_chip_usage=lambda _: [reading] * 2),
+    )
+    monkeypatch.setitem(sys.modules, "tpu_info", tpu_info)
+    expected = usage.Usage("TPU 0", 2**30, 2**34, 0.4), usage.Usage("TPU 1", 5, 9, 0.4)
+    assert usage.Sampler().read(tpu)[:2] == expected
+
+    monkeypatch.setattr(usage, "gpu_usage", lambda: [(15, 16, 0.9), (None, None, None)])
+    first, second, _ = usage.Sampler().read(replace(tpu, accelerator="gpu"))
+    assert (first.used_bytes, first.busy, second) == (2**30, 0.9, usage.Usage("GPU 1"))
+
+
+def test_an_upload_stays_in_its_folder_and_replaces_nothing(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    names = [
+        uploads.store(name, name.encode())
+        for name in ("../../a.csv", "C:\\b\\a.csv", "..", "[x]*.csv")
+    ]
+    assert [path.name for path in names] == ["a.csv", "a-2.csv", "file", "_x__.csv"]
+    assert uploads.store("a.csv", b"../../a.csv") == names[0]
+
+    with zipfile.ZipFile(work / "evil.zip", "w") as archive:
+        for name in "../../escaped.png", str(tmp_path / "escaped.png"):
+            archive.writestr(name, b"x")
+    path = uploads.store("evil.zip", (work / "evil.zip").read_bytes())
+    with pytest.raises(tk.Error), pytest.warns(tk.Notice, match="left out"):
+        tk.widgets.data_loader(path)
+    assert not list(tmp_path.parent.rglob("escaped.png"))
+
+    monkeypatch.setattr(uploads, "LARGEST_BYTES", 4)
+    with pytest.raises(tk.Error, match="an upload may be 4 B"):
+        uploads.store("big.zip", b"12345")
+
+
+def test_a_table_goes_through_the_studio_and_its_script_gives_the_same(tmp_path):
+    x, _ = blobs(80)
+    label = "price'); raise SystemExit #"
+    rows = [f'a,b,"{label}"', *(f"{a:.3f},{b:.3f},{a - b:.3f}" for a, b, *_ in x)]
+    (path := tmp_path / "it's.csv").write_text("\n".join(rows))
+    studio = tk.studio(path, label=label)
+    studio.train()
+    studio.evaluate()
+    exec(studio.code, names := {})
+    assert names["evaluation"].metrics == studio.evaluation.metrics
+    assert "mae" in studio.evaluation.metrics
+
+    studio.loader.load()
+    with pytest.raises(tk.Error, match="no trained model"):  # It was of the data before.
+        studio.evaluate()
+
+
+def test_comparing_runs():
+    runs = [tk.fit(tk.models.mlp(blobs()), blobs(), batch_size=size) for size in (32, 64)]
+    comparison = tk.widgets.compare(runs)
+    assert comparison.differences == {"batch_size": ["32", "64"], "steps": ["8", "4"]}
+    assert re.search("batch_size +32 +64", str(comparison))
+    with pytest.raises(tk.Error, match="got Run, str"):
+        tk.widgets.compare(runs[0], "other")
