@@ -78,6 +78,16 @@ def execute(notebook: Any, *, echo: bool = False) -> None:
         except (CellExecutionError, DeadKernelError) as error:
             plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
             raise Error(f"The notebook failed. Try `tpukit doctor`.\n{plain}") from None
+    drop_live_panels(notebook)
+
+
+def drop_live_panels(notebook: Any) -> None:
+    """Remove the outputs that ended with the kernel. They alone have no text form."""
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [
+                output for output in cell.outputs if output.get("data", {}).get("text/plain") != ""
+            ]
 
 
 def lab(folder: Path | None, jupyter_options: list[str]) -> None:
