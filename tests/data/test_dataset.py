@@ -9,6 +9,8 @@ from tpukit.data.adapt import as_data
 from tpukit.data.batch import narrow
 from tpukit.data.order import EndlessOrder
 from tpukit.data.prefetch import prefetch
+from tpukit.data.stream import Share
+from tpukit.training.feed import Feed
 
 
 def numbered(count=103):
@@ -17,6 +19,10 @@ def numbered(count=103):
 
 def ids(batches):
     return np.concatenate([np.atleast_1d(batch["x"]) for batch in batches]).tolist()
+
+
+def fed(data, batch_size):
+    return Feed(data, 0, Share(batch_size, np.arange(batch_size))).batches(0, 100)
 
 
 def test_a_split_is_disjoint_seeded_and_keeps_every_class():
@@ -112,12 +118,12 @@ def test_a_stream_is_cut_into_full_batches_without_losing_a_row():
     stream = as_data(Loader())
     assert (stream.batch_size, stream.count) == (4, None)
     assert [batch["x"].tolist() for batch in stream.batches(5)] == [[0, 1, 2, 3, 4], [5, 6]]
-    endless = stream.endless(3)
+    endless = fed(stream, 3)
     assert ids(next(endless) for _ in range(5)) == [*range(7), *range(7), 0]
 
 
 def test_a_generator_of_examples_is_batched_and_its_end_is_reported():
-    endless = as_data((np.full(2, number), number) for number in range(5)).endless(2)
+    endless = fed(as_data((np.full(2, number), number) for number in range(5)), 2)
     assert [next(endless)["y"].tolist() for _ in range(2)] == [[0, 1], [2, 3]]
     with pytest.raises(tk.Error, match="ended after 2 full batches"):
         next(endless)

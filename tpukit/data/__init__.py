@@ -9,17 +9,41 @@ from typing import TYPE_CHECKING, Any
 from tpukit.data.dataset import Dataset
 from tpukit.data.loading import load
 from tpukit.data.memory import arrays
+from tpukit.data.sequence import sequences
 from tpukit.data.source import Report
+from tpukit.data.stream import Stream
+from tpukit.data.texts import text
 
 if TYPE_CHECKING:
     from tpukit.data.pictures.source import images
+    from tpukit.data.shards.bigtable_query import bigtable
+    from tpukit.data.shards.parquet_files import parquet
+    from tpukit.data.shards.records import array_record, tfrecord
     from tpukit.data.tables.source import table
 
-__all__ = ["Dataset", "Report", "arrays", "images", "load", "table"]
+__all__ = [
+    "Dataset",
+    "Report",
+    "Stream",
+    "array_record",
+    "arrays",
+    "bigtable",
+    "images",
+    "load",
+    "parquet",
+    "sequences",
+    "table",
+    "text",
+    "tfrecord",
+]
 
 _HOMES = {
+    "array_record": "shards.records",
+    "bigtable": "shards.bigtable_query",
     "images": "pictures.source",
+    "parquet": "shards.parquet_files",
     "table": "tables.source",
+    "tfrecord": "shards.records",
 }
 
 

@@ -45,7 +45,7 @@ def _as_array(name: str, part: Any) -> np.ndarray:
         ) from error
 
 
-def stack(examples: Sequence[Batch], numbers: Sequence[int]) -> Batch:
+def stack(examples: Sequence[Batch], numbers: Sequence[object]) -> Batch:
     """One batch from examples. `numbers` names them if they do not fit together."""
     shapes = {name: value.shape for name, value in examples[0].items()}
     for example, number in zip(examples, numbers, strict=True):
@@ -55,6 +55,12 @@ def stack(examples: Sequence[Batch], numbers: Sequence[int]) -> Batch:
                 f"{shapes}, so they cannot share a batch. Pad or resize them to one shape."
             )
     return {name: np.stack([example[name] for example in examples]) for name in shapes}
+
+
+def concatenate(pieces: Sequence[Batch]) -> Batch:
+    if len(pieces) == 1:
+        return pieces[0]
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def rows_of(batch: Batch) -> int:

@@ -115,6 +115,10 @@ class Dataset(Displayable):
             return None
         return self._renumber({"y": labels if self._rows is None else labels[self._rows]})["y"]
 
+    def _widths(self) -> np.ndarray | None:
+        widths = self._source.widths()
+        return widths if widths is None or self._rows is None else widths[self._rows]
+
     def _resident_bytes(self) -> int | None:
         """The size of the examples, if all are in memory."""
         if not self._source.in_memory():
@@ -188,7 +192,7 @@ def check_function(function: object) -> None:
         raise Error(f"map needs a function from example to example, not {function!r}.")
 
 
-def map_example(function: Callable[[Batch], Any], example: Batch, name: object) -> Batch:
+def map_example(function: Callable[[Any], Any], example: Any, name: object) -> Batch:
     try:
         mapped = function(example)
     except Exception as error:
@@ -217,6 +221,9 @@ class _Mapped(Source):
         examples = (take(batch, (position, ...)) for position in range(len(rows)))
         pairs = zip(examples, rows, strict=True)
         return stack([map_example(self.function, example, row) for example, row in pairs], rows)
+
+    def widths(self) -> np.ndarray | None:
+        return self.parent._widths()
 
     def report(self) -> Report:
         return replace(self.parent.report(), features=())  # The function may have changed them.

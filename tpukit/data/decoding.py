@@ -16,6 +16,7 @@ _MARKS = (
 # and the pairs that UTF-8 leaves in a file that mixes the two.
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\xa0]{4}|[a-z][ƒ‚„†‡ˆ‰Š‹ŒŽ˜›ŸÀ-Þ¡-¬¯¶¸¼-¿]|[a-z][¹³][a-z]|[ÂÃ][\x80-\xbf]"
+    r"|[A-Z][ƒ‚„†‡ˆ‰Š‹ŒŽ˜›Ÿ][a-z]"
 )
 
 

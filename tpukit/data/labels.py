@@ -9,6 +9,8 @@ import numpy as np
 from tpukit.errors import Error, suggest
 
 _MOST_CLASSES = 1_000_000
+NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+"""For `str.translate`: the full-width forms that East Asian keyboards type, to ASCII."""
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
@@ -92,8 +94,9 @@ def numbers_by_name(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
 
 
 def fold(name: str) -> str:
-    """A name without what people do not see as a difference: case, spacing, composed accents."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """A name without what people mean as no difference: case, spacing, width, a full stop."""
+    plain = " ".join(unicodedata.normalize("NFC", name.translate(NARROW)).casefold().split())
+    return plain.removesuffix(".") if plain[-3:-1].isalpha() and len(plain) > 2 else plain
 
 
 def unknown_label(name: str, classes: Sequence[str]) -> Error:

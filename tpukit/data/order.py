@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_POOL_BATCHES = 64
+
 
 def permutation(count: int, seed: int, *stream: int) -> np.ndarray:
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every version.
@@ -34,3 +36,31 @@ class EndlessOrder:
             pieces.append(cached[1][offset : offset + stop - start])
             start += len(pieces[-1])
         return np.concatenate(pieces)
+
+
+class BucketedOrder:
+    """The endless order, rearranged within pools of batches so that a batch's widths are alike.
+
+    No pool runs past the step that ends an epoch, so whole epochs see what they otherwise would.
+    """
+
+    def __init__(self, widths: np.ndarray, batch_size: int, seed: int) -> None:
+        self._widths, self._batch_size, self._seed = widths, batch_size, seed
+        self._order = EndlessOrder(len(widths), seed)
+        self._cached: tuple[int, np.ndarray] | None = None
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        steps = range(start // self._batch_size, stop // self._batch_size)
+        return np.concatenate([self._batch(step) for step in steps])
+
+    def _batch(self, step: int) -> np.ndarray:
+        count, size = len(self._widths), self._batch_size
+        epoch = step * size // count
+        begins, ends = -(-epoch * count // size), -(-(epoch + 1) * count // size)
+        first = step - (step - begins) % _POOL_BATCHES
+        cached = self._cached
+        if cached is None or cached[0] != first:
+            rows = self._order.between(first * size, min(first + _POOL_BATCHES, ends) * size)
+            batches = rows[np.argsort(self._widths[rows], kind="stable")].reshape(-1, size)
+            cached = self._cached = first, batches[permutation(len(batches), self._seed, 2, first)]
+        return cached[1][step - first]

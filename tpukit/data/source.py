@@ -55,6 +55,10 @@ class Source:
         """Every label, if that costs no reading."""
         return None
 
+    def widths(self) -> np.ndarray | None:
+        """The length that each row is padded to, where rows differ in that."""
+        return None
+
     def in_memory(self) -> bool:
         """Whether reading every row is cheap, and always gives the same."""
         return False

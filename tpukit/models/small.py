@@ -140,12 +140,12 @@ def _sizes(data: Any) -> tuple[tuple[int, ...], int]:
     shape, label = batch["x"].shape[1:], batch["y"][0]
     if label.dtype.kind == "f" or label.ndim:
         return shape, int(label.size)
-    if not isinstance(data, Dataset) or data.classes is None:
+    if data.classes is None:
         raise Error(
-            "The labels are whole numbers, but how many classes there are is not known. Use "
-            "tk.data.arrays(x, y), with y as floats if these are amounts to predict."
+            "The labels are whole numbers, but how many classes there are is not known. Give "
+            "a stream classes=, or use tk.data.arrays(x, y), with y as floats for amounts."
         )
-    labels = data._labels()
+    labels = data._labels() if isinstance(data, Dataset) else None
     if labels is not None and len(data.classes) > max(100, 2 * len(labels)):
         raise Error(
             f"The labels run up to {len(data.classes) - 1:,} in {len(labels):,} examples, so they "

@@ -43,23 +43,23 @@ class Blocks:
     ) -> None:
         self._engine, self._schedule, self._check = engine, schedule, check
         self._local_rows = engine.local_rows(schedule.batch_size)
-        self._feed = Feed(data, schedule.batch_size, seed, self._local_rows)
+        self.feed = Feed.on(engine.runtime, data, schedule.batch_size, seed, self._local_rows)
         self._sample = narrow(first_batch(data, schedule.batch_size, travelling=True))
         self.length, self.resident = engine.plan(
             self._sample,
-            pixels=isinstance(data, Dataset) and data._pixels,
+            pixels=data._pixels,
             data_bytes=data._resident_bytes() if isinstance(data, Dataset) else None,
         )
 
     def keep(self) -> None:
         """Put small data on the devices, so that blocks need only carry row numbers."""
-        if self.resident and isinstance(data := self._feed.data, Dataset):
+        if self.resident and isinstance(data := self.feed.data, Dataset):
             self._engine.keep(narrow(data._read(np.arange(len(data)))))
 
     def after(self, before: int, validates: bool) -> Iterator[Block]:
         """The rest of the run. A block also ends at a validation, and at a change of shape."""
         total = self._schedule.total_steps
-        batches = map(self._check, self._feed.batches(before, total))
+        batches = map(self._check, self.feed.batches(before, total))
         while before < total:
             pause = self._schedule.next_validation(before) if validates else total
             count = min((before // self.length + 1) * self.length, pause) - before
@@ -80,9 +80,9 @@ class Blocks:
 
     def find_non_finite(self, before: int) -> str | None:
         """Which example of the batch after this step holds NaN or infinity, if that can be told."""
-        if not isinstance(data := self._feed.data, Dataset):
+        if not isinstance(data := self.feed.data, Dataset):
             return None
-        rows = self._feed.rows(before, 1)[0]
+        rows = self.feed.rows(before, 1)[0]
         for name, values in data.gather(rows).items():
             if not (finite := np.isfinite(values).reshape(len(rows), -1).all(axis=1)).all():
                 return f"Example {rows[~finite][0]} of that batch has NaN or infinity in {name!r}."
@@ -90,7 +90,7 @@ class Blocks:
 
     def _stage_rows(self, before: int, count: int) -> Any:
         rows = np.zeros((self.length, len(self._local_rows)), np.int32)
-        rows[:count] = self._feed.rows(before, count)
+        rows[:count] = self.feed.rows(before, count)
         return self._engine.stage({"rows": rows}, self._schedule.batch_size)
 
     def _stage(self, batches: list[Batch]) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 
 from tpukit.data.adapt import Data
 from tpukit.data.batch import Batch, scale_pixels
-from tpukit.data.dataset import Dataset
 from tpukit.profiling.compilation import compile_seconds
 from tpukit.runtime import Runtime
 from tpukit.training.feed import Feed
@@ -26,11 +25,14 @@ def batches(
 
     size = schedule.batch_size
     placement = None if runtime.mesh is None else Placement(runtime.mesh)
-    feed = Feed(data, size, seed, placement.local_rows(size) if placement else np.arange(size))
-    for batch in feed.batches(before, schedule.total_steps):
-        if isinstance(data, Dataset) and data._pixels:
-            batch = scale_pixels(batch)
-        yield placement.put_local_rows(batch, size, axis=0) if placement else batch
+    rows = placement.local_rows(size) if placement else np.arange(size)
+    feed = Feed.on(runtime, data, size, seed, rows)  # Hosts agree here, and not in another thread.
+
+    def placed(batch: Batch) -> Batch:
+        batch = scale_pixels(batch) if data._pixels else batch
+        return placement.put_local_rows(batch, size, axis=0) if placement else batch
+
+    return map(placed, feed.batches(before, schedule.total_steps))
 
 
 @contextmanager

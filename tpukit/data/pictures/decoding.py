@@ -44,7 +44,7 @@ class Decoder:
         if not content:
             raise BadFile("the file is empty")
         try:
-            image = self._sized(_on_white(self._upright(_open(content))))
+            image = self._sized(on_white(self._upright(_open(content))))
         except (BadFile, MemoryError):
             raise
         except Image.UnidentifiedImageError:
@@ -102,7 +102,7 @@ def _open(content: bytes) -> Image.Image:
     return image
 
 
-def _on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
     """The image as 8-bit colour or grey, with nothing transparent."""
     if image.mode.startswith("I") or image.mode == "F":
         values = np.nan_to_num(np.asarray(image).astype(np.float32))

@@ -84,25 +84,29 @@ def by_folder(
     groups = _unwrapped(found.groups)
     parts = {path[0]: _PARTS.get(path[0].lower()) for path, _ in groups if path}
     teachers = None
-    if "train" in parts.values() or (parts and None not in parts.values() and split):
-        wanted = _PARTS.get(str(split or "train").lower(), split)
+
+    def within(part: str | None) -> list[Group]:
+        return [(p[1:], rows) for p, rows in groups if p and (parts[p[0]] or p[0]) == part]
+
+    # "train" may also be a class, beside "bus" and "car".
+    if (parts and None not in parts.values()) or any(path for path, _ in within("train")):
+        only = len(parts) == 1 and split is None
+        wanted = (
+            next(iter(parts.values())) if only else _PARTS.get(str(split or "train").lower(), split)
+        )
         check_choice("split", wanted, sorted({part or name for name, part in parts.items()}))
-
-        def within(part: str | None) -> list[Group]:
-            return [(p[1:], rows) for p, rows in groups if p and (parts[p[0]] or p[0]) == part]
-
-        # "train" may also be a class, beside "bus" and "car".
-        if None not in parts.values() or any(path for path, _ in within("train")):
-            groups, teachers = within(wanted), within("train")
+        groups, teachers = within(wanted), within("train")
     if teachers is None and split is not None:
         raise Error(
             f"split={split!r} needs folders such as train and test, and {files.shown(store.path)} "
             "has none. Leave it out, and use .split(0.2) to hold some images out."
         )
+    if found.tables and split is None and len({path[:1] for path, _ in groups}) == 1:
+        warn(
+            f"These images are all in one folder. If {found.tables[0]} labels them, pass it as labels=."
+        )
     loose = [rows for path, rows in groups if not path]
     if len(loose) == len(groups):
-        if found.tables and teachers is None:
-            warn(f"These images have no labels. If {found.tables[0]} has them, pass it as labels=.")
         return Index(_numbers(groups), None, None)
     if loose:
         warn(
@@ -140,10 +144,8 @@ def by_table(
     store: Store, found: Found, source: Any, label: str | None, file: str | None, classes: Any
 ) -> Index:
     """The images that a table names, in its order."""
-    from tpukit.data.tables import targets
-    from tpukit.data.tables.kinds import Table
     from tpukit.data.tables.reading import Layout, parse, read_cells
-    from tpukit.data.tables.values import Conventions
+    from tpukit.data.tables.targets import read_labels
 
     inside = [
         name
@@ -154,8 +156,7 @@ def by_table(
         cells = parse(inside[0], store.read(inside[0]), Layout())
     else:
         cells = read_cells(source, Layout())
-    if cells.notes:
-        warn(f"In {cells.name}, these were not read as data: {'; '.join(cells.notes[:10])}.")
+    cells.warn_of_notes()
     finder = _Finder(found.names)
     label = None if label is None else cells.need(label, "to be the label")
     if file is None:
@@ -166,14 +167,7 @@ def by_table(
         if len(others := [name for name in cells.columns if name != file]) != 1:
             raise Error(f"Say which of the columns {others} of {cells.name} to predict, as label=.")
         label = others[0]
-    table = Table(cells, Conventions())
-    task = "classes" if classes is not None else targets.choose_task(table, label)
-    if (blank := targets.unlabelled(table, label, task)).any():
-        raise Error(f"{cells.at(int(np.argmax(blank)), label)} has no label. Fill it in.")
-    if task == "classes":
-        labels, names = targets.read_classes(table, label, classes)
-    else:
-        labels, names = table.values(label, "number").astype(np.float32), None
+    labels, names = read_labels(cells, label, classes)
     wanted = cells.text(file).to_pylist()
     numbers = finder(wanted)
     if (numbers == -2).any():
@@ -183,7 +177,7 @@ def by_table(
         )
     absent = tuple(
         (wanted[row], f"{cells.at(row, file)} names it, but there is no such image")
-        for row in np.flatnonzero(numbers < 0)
+        for row in np.flatnonzero(numbers < 0).tolist()
     )
     if unnamed := len(found.names) - len(np.unique(numbers[numbers >= 0])):
         warn(

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tpukit.data.labels import fold
-from tpukit.errors import Error, suggest
+from tpukit.errors import Error, suggest, warn
 
 Row = tuple[int, list[str]]
 """A line number and the cells on it."""
@@ -62,6 +62,10 @@ class Cells:
 
     def at(self, row: int, name: str) -> str:
         return f"{self.name}, {self.unit} {self.lines[row]}, column {name!r}"
+
+    def warn_of_notes(self) -> None:
+        if self.notes:
+            warn(f"In {self.name}, these were not read as data: {'; '.join(self.notes[:10])}.")
 
     def keep(self, rows: np.ndarray, note: str | None = None) -> "Cells":
         columns = {name: column.take(rows) for name, column in self.columns.items()}

@@ -26,30 +26,33 @@ def read_delimited(
     if stated := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text):  # Excel's own hint.
         separator, text = separator or stated[1], text[stated.end() :]
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    separator = separator or max(_SEPARATORS, key=lambda mark: _fit(text[: 2**20], mark))
-    cells = from_rows(name, _rows(name, text, separator), header_row, "line")
+    head = text[: 2**20]
+    separator = separator or max(_SEPARATORS, key=lambda mark: _fit(_unpadded(head, mark), mark))
+    cells = from_rows(name, _rows(name, _unpadded(text, separator), separator), header_row, "line")
     return replace(cells, separator=separator)
 
 
-def _reader(text: str, separator: str, *, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
+def _reader(text: str, separator: str) -> "csv._reader":  # type: ignore[name-defined]
     # StringIO would hold four bytes a character.
     lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def _fit(text: str, separator: str) -> tuple[int, int]:
-    """How many of the first rows this separator cuts into one number of cells, and into any."""
-    rows = itertools.islice(filter(None, _reader(text, separator, strict=False)), SAMPLE_ROWS)
-    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-    return widths.total(), max(widths.values(), default=0)
+def _fit(text: str, separator: str) -> tuple[float, float]:
+    """The share of the first rows that this separator cuts at all, and into one count of cells."""
+    widths: Counter[int] = Counter()
+    try:
+        for cells in itertools.islice(filter(None, _reader(text, separator)), SAMPLE_ROWS):
+            widths[len(cells)] += 1
+    except csv.Error:
+        widths[1] += 1
+    rows = widths.total() or 1
+    del widths[1]
+    return widths.total() / rows, max(widths.values(), default=0) / rows
 
 
 def _rows(name: str, text: str, separator: str) -> Iterator[Row]:
-    # Spaces after a closing quote are padding, which the strict reader would refuse.
-    padded = re.compile(rf'" +(?={re.escape(separator)}|\r|\n|\Z)')
-    if re.search(rf'" +{re.escape(separator)}', text[: 2**16]) and not _parses(text, separator):
-        text = padded.sub('"', text)
-    reader = _reader(text, separator, strict=True)
+    reader = _reader(text, separator)
     line = 1
     try:
         for cells in reader:
@@ -62,8 +65,16 @@ def _rows(name: str, text: str, separator: str) -> Iterator[Row]:
         ) from None
 
 
+def _unpadded(text: str, separator: str) -> str:
+    """Without spaces after closing quotes, if those are what keeps it from being read."""
+    padding = re.compile(rf'" +(?={re.escape(separator)}|\r|\n|\Z)')
+    if not padding.search(text) or _parses(text, separator):
+        return text
+    return padding.sub('"', text)
+
+
 def _parses(text: str, separator: str) -> bool:
     try:
-        return all(True for _ in _reader(text, separator, strict=True))
+        return all(True for _ in _reader(text, separator))
     except csv.Error:
         return False

@@ -65,8 +65,7 @@ def table(
         if task == "auto":
             task = "classes" if classes is not None else targets.choose_task(values, label)
         values = _labelled_rows(values, label, task, on_error)
-    if notes := values.cells.notes:
-        warn(f"In {cells.name}, these were not read as data: {'; '.join(notes[:10])}.")
+    values.cells.warn_of_notes()
     kinds, left_out = _choose_columns(values, label, columns, categories)
     if left_out and columns is None and label is not None:
         listed = ", ".join(f"{name!r} ({reason})" for name, reason in list(left_out.items())[:20])

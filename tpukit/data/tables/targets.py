@@ -7,11 +7,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpukit.data.labels import fold, natural_order, numbers_by_name, unknown_label
+from tpukit.data.tables.cells import Cells
 from tpukit.data.tables.kinds import Table
-from tpukit.data.tables.values import matches
+from tpukit.data.tables.values import Conventions, matches
 from tpukit.errors import Error, warn
 
 _MOST_NUMBERED_CLASSES = 20
+
+
+def read_labels(
+    cells: Cells, label: str, classes: Sequence[str] | None
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """The labels of images or texts, and their classes."""
+    table = Table(cells, Conventions())
+    task = "classes" if classes is not None else choose_task(table, label)
+    if (blank := unlabelled(table, label, task)).any():
+        raise Error(f"{cells.at(int(np.argmax(blank)), label)} has no label. Fill it in.")
+    if task == "classes":
+        return read_classes(table, label, classes)
+    return table.values(label, "number").astype(np.float32), None
 
 
 def choose_task(table: Table, label: str) -> str:
@@ -67,7 +81,7 @@ def _usual_spellings(table: Table, label: str, typed: list[str]) -> set[str]:
             merged.append(f"{text!r} as {kept!r}")
     if merged:
         warn(
-            f"Some labels in {table.cells.name} differ only in letter case or spacing. Reading "
+            f"Some labels in {table.cells.name} differ only in case, spacing or a stop. Reading "
             f"{', '.join(merged[:5])}{', ...' * (len(merged) > 5)}. To keep them apart, list them "
             "all in classes=."
         )

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tpukit.data.labels import NARROW
 from tpukit.data.tables.cells import Cells
 from tpukit.errors import Error
 
@@ -107,6 +108,8 @@ class Column:
     def _bare(self) -> pa.Array:
         """The spellings without currency and percent signs, and with a plain minus."""
         text = self.spellings
+        if matches(text, "[０-９]").any():
+            text = pa.array([cell.translate(NARROW) for cell in text.to_pylist()], text.type)
         if matches(text, r"[^-+0-9.,]").any():
             steps = (
                 ("[−–]", "-"),

@@ -1,0 +1,99 @@
+"""Other libraries' datasets. They are told by their class names, so none of them is imported."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpukit.data.batch import Batch, as_fields, scale_pixels, stack
+from tpukit.data.dataset import Dataset
+from tpukit.data.iterated import ENDLESS, Iterated
+from tpukit.data.source import Source
+from tpukit.errors import Error
+
+
+def adapt(data: Any) -> Dataset | Iterated:
+    kinds = {kind.__name__ for kind in type(data).__mro__}
+    name = type(data).__name__
+    hugging_face = is_hugging_face(data)
+    convert = _hugging_face_example if hugging_face else as_fields
+    classes = _classes(data, hugging_face)
+    # A Keras PyDataset is indexed by batch, and PyTorch's iterable ones only seem to be indexed.
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if indexed and not kinds & {"PyDataset", "IterableDataset"} and not _grain_batches(data):
+        if not len(data):
+            raise Error(f"The {name} is empty. Give at least one example.")
+        if len(data) < ENDLESS:
+            return Dataset(_Indexed(data, convert), name, classes)
+    if isinstance(data, Iterable) or "PyDataset" in kinds:
+        stream = Iterated(data, convert if hugging_face else None)
+        stream.classes = classes
+        return stream
+    raise Error(
+        f"A {name} is not data. Give a Dataset, (x, y), or something that can be "
+        "indexed or iterated."
+    )
+
+
+def is_hugging_face(data: Any) -> bool:
+    names = {(kind.__module__.split(".")[0], kind.__name__) for kind in type(data).__mro__}
+    if names & {("datasets", "DatasetDict"), ("datasets", "IterableDatasetDict")}:
+        raise Error(f"This holds several datasets: {list(data)}. Choose one, as in data['train'].")
+    return bool(names & {("datasets", "Dataset"), ("datasets", "IterableDataset")})
+
+
+def _grain_batches(data: Any) -> bool:
+    if not type(data).__module__.startswith("grain."):
+        return False
+    batched = "Batch" in type(data).__name__
+    return batched or any(map(_grain_batches, getattr(data, "parents", ())))
+
+
+def _classes(data: Any, hugging_face: bool) -> tuple[str, ...] | None:
+    if hugging_face:
+        features = data.features or {}
+        names = getattr(features.get(_label_field(features)), "names", None)
+    else:  # As torchvision's datasets have them, perhaps inside a Subset or a DataLoader.
+        names = getattr(data, "classes", None)
+        if (
+            names is None
+            and type(data).__module__.startswith("torch.")
+            and hasattr(data, "dataset")
+        ):
+            return _classes(data.dataset, is_hugging_face(data.dataset))
+    return tuple(map(str, names)) if isinstance(names, list | tuple) and names else None
+
+
+def _label_field(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in ("y", "label", "labels") if name in fields), None)
+
+
+def _hugging_face_example(row: Mapping[str, Any]) -> Batch:
+    """The label is "y", and an only other column is "x". Images are float32 in 0..1."""
+    label = _label_field(row)
+    inputs = {name: _pixels(value) for name, value in row.items() if name != label}
+    if len(inputs) == 1:
+        inputs = {"x": next(iter(inputs.values()))}
+    return as_fields(inputs if label is None else inputs | {"y": row[label]})
+
+
+def _pixels(value: Any) -> Any:
+    if not type(value).__module__.startswith("PIL."):
+        return value
+    from tpukit.data.pictures.decoding import on_white
+
+    return scale_pixels({"x": np.atleast_3d(np.asarray(on_white(value)))})["x"]
+
+
+@dataclass(frozen=True)
+class _Indexed(Source):
+    examples: Any
+    convert: Callable[[Any], Batch]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def read(self, rows: np.ndarray) -> Batch:
+        numbers = rows.tolist()
+        return stack([self.convert(self.examples[number]) for number in numbers], numbers)

@@ -1,0 +1,1 @@
+"""Data larger than memory: files in shards, and Bigtable queries."""

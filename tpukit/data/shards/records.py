@@ -1,0 +1,86 @@
+"""`data.tfrecord` and `data.array_record`: shards of records, each of which is bytes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tpukit.data.batch import Batch, stack
+from tpukit.data.dataset import map_example
+from tpukit.data.shards.array_record_file import ArrayRecordReader, array_record_module
+from tpukit.data.shards.example import parse_examples
+from tpukit.data.shards.fields import Fields
+from tpukit.data.shards.sharded import DEFAULT_WINDOW_ROWS, Sharded
+from tpukit.data.shards.shards import Files, Reader
+from tpukit.data.shards.tfrecord_file import TFRecordReader
+from tpukit.errors import Error
+
+
+def tfrecord(
+    source: Any,
+    *,
+    label: str | None = None,
+    columns: Sequence[str] | None = None,
+    classes: Sequence[str] | int | None = None,
+    image: str | None = None,
+    size: int | tuple[int, int] = 128,
+    types: Mapping[str, Any] | None = None,
+    parse: Callable[[bytes], Any] | None = None,
+    window: int = DEFAULT_WINDOW_ROWS,
+) -> Sharded:
+    """A stream of TFRecord shards, plain or gzipped, with every checksum verified.
+
+    It needs no TensorFlow.
+
+    Args:
+        source: A path, folder, glob, list or `name@count`, local or by URL.
+        label: The feature that becomes "y". The others then become "x"; without it, each feature
+            keeps its name.
+        columns: The features to use beside the label; by default, all.
+        classes: The names of the classes, or how many there are.
+        image: A feature that holds image files, to decode as "x" at this `size`.
+        types: For features of bytes, what they hold, such as `{"pixels": ("uint8", (28, 28, 1))}`.
+        parse: For records that are not `tf.train.Example`, a function from bytes to an example.
+        window: How many records are shuffled together.
+    """
+    fields = Fields.checked(label, classes, image, size, types)
+    return Sharded(_Records(source, "tfrecord", fields.wanted(columns), parse), fields, window)
+
+
+def array_record(
+    source: Any,
+    *,
+    label: str | None = None,
+    columns: Sequence[str] | None = None,
+    classes: Sequence[str] | int | None = None,
+    image: str | None = None,
+    size: int | tuple[int, int] = 128,
+    types: Mapping[str, Any] | None = None,
+    parse: Callable[[bytes], Any] | None = None,
+    window: int = DEFAULT_WINDOW_ROWS,
+) -> Sharded:
+    """A stream of ArrayRecord shards. The options are those of `tfrecord`."""
+    array_record_module()
+    fields = Fields.checked(label, classes, image, size, types)
+    return Sharded(_Records(source, "array_record", fields.wanted(columns), parse), fields, window)
+
+
+class _Records(Files):
+    def __init__(self, source: Any, kind: str, columns: list[str] | None, parse: Any) -> None:
+        if parse is not None and (not callable(parse) or columns is not None):
+            raise Error(
+                "parse= is a function from bytes to an example, in place of columns= and image=."
+            )
+        super().__init__(source, kind)
+        self._kind, self._columns, self._parse = kind, columns, parse
+        self.place = "offset" if kind == "tfrecord" else "record"
+
+    def open(self, shard: int, cursor: Any) -> Reader:
+        reader = TFRecordReader if self._kind == "tfrecord" else ArrayRecordReader
+        return reader(self, shard, cursor or 0)
+
+    def decode(self, rows: Batch) -> Batch:
+        records, describe = rows["record"].tolist(), partial(self.describe, rows)
+        if self._parse is None:
+            return parse_examples(records, self._columns, describe)
+        names = [describe(row) for row in range(len(records))]
+        return stack(list(map(partial(map_example, self._parse), records, names)), names)
