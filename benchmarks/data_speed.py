@@ -55,9 +55,8 @@ def report(title, turns):
     for name in turns[0]:
         rates = [turn[name] for turn in turns]
         median = statistics.median(rates)
-        print(
-            f"  {name:<44} {median:>9,.0f}/s  {median / peer:5.2f}x  ({min(rates):,.0f} to {max(rates):,.0f})"
-        )
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+        print(f"  {name:<44} {median:>9,.0f}/s  {median / peer:5.2f}x  ({spread})")
 
 
 def photos(folder, repeats):
@@ -110,23 +109,24 @@ def write_records(folder, values, count):
     return list(map(str, paths))
 
 
-def tuned(paths, spec, finish, batch_size):
-    """As TensorFlow's performance guide has it: parallel reads, parsing by batch, prefetch."""
+def tuned(paths, spec, finish, batch_size, *, mix_rows):
+    """Parallel reads, parsing by batch, and prefetch. Without `mix_rows`, each shard is batched
+    by itself: that shuffles no rows, and shows the most that tf.data can do.
+    """
     tune = tf.data.AUTOTUNE
 
     def parse(records):
         parsed = tf.io.parse_example(records, {"x": spec, "y": tf.io.FixedLenFeature([], tf.int64)})
         return finish(parsed["x"]), parsed["y"]
 
+    def read(path):
+        records = tf.data.TFRecordDataset(path, buffer_size=2**22)
+        return records.batch(batch_size)
+
     shards = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
-    records = shards.interleave(
-        lambda path: tf.data.TFRecordDataset(path, buffer_size=2**22),
-        cycle_length=8,
-        block_length=16,
-        num_parallel_calls=tune,
-        deterministic=False,
-    )
-    batches = records.shuffle(DEFAULT_WINDOW_ROWS).batch(batch_size)
+    batches = shards.interleave(read, cycle_length=8, num_parallel_calls=tune, deterministic=False)
+    if mix_rows:  # Interleaving whole batches, and not records, spares a thread switch a record.
+        batches = batches.unbatch().shuffle(DEFAULT_WINDOW_ROWS).batch(batch_size)
     return batches.map(parse, num_parallel_calls=tune).prefetch(tune)
 
 
@@ -165,9 +165,14 @@ def tfrecord(folder, repeats):
     }
     for name, (values, count, spec, finish, options) in kinds.items():
         paths, size = write_records(folder, values, count), 32 if "image" in options else 256
-        peer, data = tuned(paths, spec, finish, size), tk.data.tfrecord(paths, label="y", **options)
+        peer, bound = (tuned(paths, spec, finish, size, mix_rows=mix) for mix in (True, False))
+        data = tk.data.tfrecord(paths, label="y", **options)
         turns = [
-            {"Tuned tf.data": rate(peer, count), "tpukit": rate(fed(data, size, count), count)}
+            {
+                "Tuned tf.data": rate(peer, count),
+                "tf.data, shuffling no rows": rate(bound, count),
+                "tpukit": rate(fed(data, size, count), count),
+            }
             for _ in range(repeats)
         ]
         report(f"TFRecord of {name}, batch {size}", turns)

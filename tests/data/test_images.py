@@ -151,6 +151,15 @@ def test_a_black_drawing_on_transparency_and_the_ways_to_resize():
     assert Decoder(12, 12, 1, "pad")(content)[:, 6, 0].tolist() == [255] * 4 + [0] * 4 + [255] * 4
 
 
+@pytest.mark.parametrize("side", [150, 224, 300])
+def test_a_resized_photo_is_close_to_the_finest_filter(side):
+    from sklearn.datasets import load_sample_image
+
+    photo = Image.fromarray(load_sample_image("flower.jpg")[:375, :500])
+    finest = np.asarray(photo.resize((side, side), Image.Resampling.LANCZOS), float)
+    assert abs(Decoder(side, side, 3, "stretch")(saved(photo, "BMP")) - finest).mean() < 2.5
+
+
 def test_bad_files_are_named_or_skipped_and_counted(make):
     jpeg = saved(NOISE, "JPEG")
     bad = {"a/cut.jpg": jpeg[: len(jpeg) // 2], "a/empty.png": b"", "b/page.jpg": b"<html>"}

@@ -21,9 +21,9 @@ class Report(Displayable):
 
     bad_files: tuple[tuple[str, str], ...] = ()
     """The name of each file that was skipped, and why."""
-    missing: dict[str, int] = field(default_factory=dict)
+    missing: dict[str, int] = field(default_factory=dict, hash=False)
     """How many cells are missing in each column in use that has any."""
-    left_out: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict, hash=False)
     """Why each column that is not in use was left out."""
     features: tuple[str, ...] = ()
     """The name of each element of a table's "x"."""

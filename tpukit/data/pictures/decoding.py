@@ -74,17 +74,31 @@ class Decoder:
         return self.width, self.height
 
     def _sized(self, image: Image.Image) -> Image.Image:
-        method = Image.Resampling.BILINEAR
-        if self.resize == "crop":
-            return ImageOps.fit(image, self._size, method)
+        across, down = image.width / self.width, image.height / self.height
         if self.resize == "stretch":
-            return image.resize(self._size, method)
-        scale = min(self.width / image.width, self.height / image.height)
-        width, height = (max(1, round(side * scale)) for side in image.size)
+            return _resized(image, self._size, (0, 0, *image.size))
+        if self.resize == "crop":
+            scale = min(across, down)
+            left = max(0.0, image.width - self.width * scale) / 2
+            top = max(0.0, image.height - self.height * scale) / 2
+            return _resized(image, self._size, (left, top, image.width - left, image.height - top))
+        width, height = (max(1, round(side / max(across, down))) for side in image.size)
         padded = Image.new(image.mode, self._size, "white")
         corner = (self.width - width) // 2, (self.height - height) // 2
-        padded.paste(image.resize((width, height), method), corner)
+        padded.paste(_resized(image, (width, height), (0, 0, *image.size)), corner)
         return padded
+
+
+def _resized(
+    image: Image.Image, size: tuple[int, int], box: tuple[float, float, float, float]
+) -> Image.Image:
+    """Pillow's smoothing filter takes longer than decoding a JPEG. Where an image shrinks to about
+    half, the mean of four samples a pixel is four times as fast, and covers nearly every pixel.
+    """
+    factors = (box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1]
+    if all(1.5 <= factor <= 3 for factor in factors):
+        return image.resize((2 * size[0], 2 * size[1]), Image.Resampling.NEAREST, box).reduce(2)
+    return image.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=2)
 
 
 def _open(content: bytes) -> Image.Image:

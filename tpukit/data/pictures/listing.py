@@ -103,7 +103,8 @@ def by_folder(
         )
     if found.tables and split is None and len({path[:1] for path, _ in groups}) == 1:
         warn(
-            f"These images are all in one folder. If {found.tables[0]} labels them, pass it as labels=."
+            f"These images are all in one folder. If {found.tables[0]} labels them, "
+            "pass it as labels=."
         )
     loose = [rows for path, rows in groups if not path]
     if len(loose) == len(groups):
