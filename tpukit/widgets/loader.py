@@ -130,6 +130,8 @@ class DataLoader(Panel):
         self.message.value = markup.muted("Loading…")
         names = script.run(code, {})
         self.message.value = ""
+        if not isinstance(names["train"], Dataset):
+            raise Error(f"This is a stream, which has no pages to show. Use it in code:\n{code}")
         self._loaded, self.code = (names["train"], names["test"]), code
         self._code.value = markup.code(code)
         reveal(self._part, True)

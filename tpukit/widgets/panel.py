@@ -79,6 +79,8 @@ class Panel(Displayable):
                     _collect_notices(action, problems)
                 else:
                     action()
+            except KeyboardInterrupt:
+                problems.append(Problem("interrupted", "note", "That was interrupted.", ""))
             except Exception as error:
                 problems.append(explain(error))
             if problems:
