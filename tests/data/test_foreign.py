@@ -50,6 +50,7 @@ def grain_forms():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["indexed", "batched", "repeated", "iterated", "loader"])
 def test_grain_trains_and_resumes_exactly(form):
     dataset = grain_forms()[form]

@@ -151,6 +151,7 @@ def test_a_black_drawing_on_transparency_and_the_ways_to_resize():
     assert Decoder(12, 12, 1, "pad")(content)[:, 6, 0].tolist() == [255] * 4 + [0] * 4 + [255] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [150, 224, 300])
 def test_a_resized_photo_is_close_to_the_finest_filter(side):
     from sklearn.datasets import load_sample_image
@@ -294,6 +295,7 @@ def test_augmentation_is_seeded_and_for_training_only(tmp_path):
         ({"augment": "flop"}, "Did you mean 'flip'"),
         ({"on_error": "ignore"}, "'raise', 'skip'"),
         ({"classes": ["b"]}, "'a' is not one of"),
+        ({"classes": ["a", "a"]}, "repeats a name"),
         ({"label": "kind"}, "labels="),
         ({"sise": 3}, "Did you mean 'size'"),
     ],

@@ -14,6 +14,7 @@ import pytest
 import tpukit as tk
 from tests.data.makers import example, feed, framed, picture, whole, write, write_shards
 from tests.support import serving
+from tpukit.data.adapt import as_data_like
 from tpukit.data.loading import kind_of
 from tpukit.data.shards import windows
 from tpukit.data.shards.blob import Blob
@@ -84,6 +85,7 @@ def test_a_split_by_shards_reads_nothing_of_the_other_part(tmp_path, fetched):
     assert sorted(held_out + numbers(train.batches(9))) == list(range(103))
 
 
+@pytest.mark.slow
 def test_memory_is_flat_when_a_stream_grows_tenfold(tmp_path):
     content = framed([example(n=[0.5] * 250)] * 200)
 
@@ -138,7 +140,10 @@ def test_any_fsspec_file_system_can_be_listed_and_read():
 
     memory = fsspec.filesystem("memory")
     contents = {f"/bucket/{n}.tfrecord": framed([example(n=n)]) for n in (10, 2)}
-    memory.pipe(contents | {"/bucket/_SUCCESS": b"", "/bucket/._2.tfrecord": b"litter"})
+    memory.pipe(
+        contents
+        | {"/bucket/_SUCCESS": b"", "/bucket/LICENSE": b"x", "/bucket/._2.tfrecord": b"litter"}
+    )
     try:
         for url in ("memory://bucket", "memory://bucket/*.tfrecord"):
             assert numbers(tk.data.load(url).batches(9)) == [2, 10]
@@ -147,9 +152,8 @@ def test_any_fsspec_file_system_can_be_listed_and_read():
 
 
 def test_a_missing_package_gets_its_install_line(monkeypatch, tmp_path):
-    for module in ("gcsfs", "s3fs", "array_record", "openpyxl"):
+    for module in ("gcsfs", "s3fs", "openpyxl"):
         monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, "array_record.python.array_record_module", raising=False)
     for protocol, package in (("gs", "gcsfs"), ("s3", "s3fs")):
         with pytest.raises(tk.Error, match=f"pip install {package}"):
             tk.data.load(f"{protocol}://bucket/*.tfrecord")
@@ -226,6 +230,18 @@ def test_parquet_columns_of_each_kind(tmp_path):
     ]:
         with pytest.raises(tk.Error, match=message):
             read(**wrong)
+
+
+def test_later_shards_are_matched_to_training_by_name(tmp_path):
+    columns = {"a": [1.0, 2.0], "b": [30.0, 50.0], "y": [0.5, 1.5]}
+    pq.write_table(pa.table(columns), old := tmp_path / "old.parquet")
+    pq.write_table(pa.table(columns).select(["b", "a"]), new := tmp_path / "new.parquet")
+    stream, table = tk.data.parquet(old, label="y"), tk.data.table(old, label="y")
+    learned = json.loads(json.dumps(stream._learned()))
+    assert whole(as_data_like(tk.data.parquet(new), learned))["x"].tolist() == [[1, 30], [2, 50]]
+    for later, train in ((table, stream), (stream, table)):
+        with pytest.raises(tk.Error, match="scaled.*Open it with"):
+            as_data_like(later, train._learned())
 
 
 def test_load_finds_the_reader(tmp_path):

@@ -148,6 +148,8 @@ def test_labels_that_are_numbers(table):
     assert made([1, 2], task="numbers") == (None, [1, 2])
     with pytest.raises(tk.Error, match="line 3, column 'kind' has no label"):
         made([1.5, "NA", 2])
+    with pytest.raises(tk.Error, match="line 4, column 'kind' holds '4.x'"):
+        made([1.2, 3.4, "4.x", 5.5])
     with pytest.warns(tk.Notice, match="1 rows without a label"):
         assert made(["a", "", "b"], on_error="skip") == (("a", "b"), [0, 1])
 
@@ -245,6 +247,7 @@ def test_only_the_first_part_of_a_split_is_learned_from(mapped):
     assert "unseen" not in json.dumps(train._learned())
 
 
+@pytest.mark.slow
 def test_a_run_encodes_later_tables_by_name():
     random = np.random.default_rng(0)
     frame = pd.DataFrame(
@@ -265,6 +268,7 @@ def test_a_run_encodes_later_tables_by_name():
         run.predict(later.drop(columns="V"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PENGUINS.exists(), reason="Needs ../shared/data/penguins_raw.csv")
 def test_the_raw_penguins_train_as_they_are():
     with pytest.warns(tk.Notice, match="'Individual ID' .an id.*'Comments' .free text"):

@@ -133,6 +133,11 @@ class Dataset(Displayable):
     def _like(self, learned: Learned, *, labelled: bool = True) -> "Dataset":
         """The same examples, encoded by name as the data was that `learned` came from."""
         data = self
+        if learned.get("inputs") and self._source.learned() is not None:
+            raise Error(
+                f"The run learned from a stream, whose values were not scaled, and {self.name} is "
+                "a table, whose values are. Open it with the same reader, such as tk.data.parquet."
+            )
         if learned["encoding"] is not None:
             data = data._source.encoded_as(learned["encoding"], data, labelled)
         if not labelled or learned["classes"] is None:

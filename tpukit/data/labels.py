@@ -23,13 +23,20 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
+def checked_classes(classes: Iterable[object]) -> tuple[str, ...]:
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise Error(f'classes={classes!r} must be a list of names, such as ["cat", "dog"].')
+    names = tuple(map(str, classes))
+    if len(set(names)) < len(names):
+        raise Error(f"classes={list(names)} repeats a name. Give each class once.")
+    return names
+
+
 def encode_labels(
     labels: np.ndarray, classes: Sequence[str] | None
 ) -> tuple[np.ndarray, tuple[str, ...] | None]:
     """Labels as a model takes them, and their classes; None where they are not classes."""
-    names = None if classes is None else tuple(map(str, classes))
-    if names is not None and len(set(names)) < len(names):
-        raise Error(f"classes={list(names)} repeats a name. Give each class once.")
+    names = None if classes is None else checked_classes(classes)
     if labels.dtype.kind == "O" and not any(isinstance(label, str) for label in labels.flat):
         labels = np.array(labels.tolist())  # Numbers that pandas kept as objects.
     if labels.ndim == 2 and labels.shape[1] == 1 and labels.dtype.kind != "f":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tpukit.data import files
-from tpukit.data.labels import natural_order, numbers_by_name, unknown_label
+from tpukit.data.labels import checked_classes, natural_order, numbers_by_name, unknown_label
 from tpukit.data.pictures.stores import Names, Store
 from tpukit.errors import Error, check_choice, warn
 
@@ -117,7 +117,7 @@ def by_folder(
     groups = [(path, rows) for path, rows in groups if path]
     own = [_class_name(path) for path, _ in groups]
     taught = {_class_name(path) for path, _ in teachers or () if path}
-    names = tuple(natural_order(taught or set(own)) if classes is None else map(str, classes))
+    names = checked_classes(natural_order(taught or set(own)) if classes is None else classes)
     numbers = numbers_by_name(names, own)
     if (numbers < 0).any():
         raise unknown_label(own[int(np.argmin(numbers))], names)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpukit.data.batch import Batch
-from tpukit.data.labels import numbers_by_name, unknown_label
+from tpukit.data.labels import checked_classes, numbers_by_name, unknown_label
 from tpukit.data.pictures.decoding import Decoder
 from tpukit.data.pictures.stores import BadFile
 from tpukit.data.shards.shards import objects
@@ -27,6 +27,8 @@ class Fields:
     types: dict[str, Any] = field(default_factory=dict)
     renumbered: tuple[str, ...] | None = None
     """Training's classes, where they differ."""
+    inputs: tuple[str, ...] | None = None
+    """The fields that made "x" in training, in their order there."""
 
     @classmethod
     def checked(
@@ -39,9 +41,7 @@ class Fields:
     ) -> "Fields":
         if isinstance(classes, numbers.Number):
             classes = list(map(str, range(check_count("classes", classes))))
-        names = None if classes is None else tuple(map(str, classes))  # type: ignore[arg-type]
-        if names is not None and len(set(names)) < len(names):
-            raise Error(f"classes={list(names)} repeats a name. Give each class once.")
+        names = None if classes is None else checked_classes(classes)  # type: ignore[arg-type]
         decoder = None if image is None else Decoder.checked(size, 3, "stretch")
         checked = {name: _checked_type(name, kind) for name, kind in (types or {}).items()}
         return cls(label, names, image, decoder, checked)
@@ -60,7 +60,7 @@ class Fields:
 
     def __call__(self, fields: Batch, describe: Describe) -> Batch:
         fields = dict(fields)
-        for name in filter(None, (*self.types, self.image, self.label)):
+        for name in filter(None, (*self.types, self.image, self.label, *(self.inputs or ()))):
             if name not in fields:
                 raise no_field(describe(0), name, list(fields))
         for name, kind in self.types.items():
@@ -69,9 +69,9 @@ class Fields:
         if self.image is not None:
             pixels = self._images(fields.pop(self.image), describe)
             return {"x": pixels, **fields, **labels}
-        if labels:
-            return {"x": _joined(fields, describe), **labels}
-        return fields
+        if self.inputs is not None:
+            return {"x": _joined({name: fields[name] for name in self.inputs}, describe), **labels}
+        return {"x": _joined(fields, describe), **labels} if labels else fields
 
     def _images(self, values: np.ndarray, describe: Describe) -> np.ndarray:
         def decode(row: int) -> np.ndarray:

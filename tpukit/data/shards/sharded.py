@@ -117,8 +117,12 @@ class Sharded(Stream, Displayable):
 
     @cached_property
     def first(self) -> Batch:
+        return self._decode(self._first_row)
+
+    @cached_property
+    def _first_row(self) -> Batch:
         with closing(replace(self, _cuts=())._in_order(1)) as chunks:
-            return self._decode(next(chunks))
+            return next(chunks)
 
     @property
     def _pixels(self) -> bool:
@@ -131,13 +135,29 @@ class Sharded(Stream, Displayable):
     def _plan(self) -> Any:
         return self._shards.plan()
 
+    def _learned(self) -> Learned:
+        fields, inputs = self._fields, None
+        if fields.label is not None and fields.image is None:
+            inputs = [name for name in self._shards.decode(self._first_row) if name != fields.label]
+        return super()._learned() | {"inputs": inputs}
+
     def _like(self, learned: Learned, *, labelled: bool = True) -> "Sharded":
-        own, classes = self._fields.classes, tuple(learned["classes"] or ())
-        if not labelled or not own or not classes or own == classes or self._mapped_classes:
-            return self
-        if are_numbered(own) or (are_numbered(classes) and not set(own) & set(classes)):
-            return self
-        return replace(self, _fields=replace(self._fields, renumbered=classes))
+        if learned.get("encoding") is not None:
+            raise Error(
+                f"The run learned from a table, whose values were scaled, and {self.name} is a "
+                "stream, whose values are not. Open it with tk.data.table."
+            )
+        fields, classes = self._fields, tuple(learned["classes"] or ())
+        # Without a label, a map function expects the fields under their own names.
+        if learned.get("inputs") and (fields.label is not None or not self._functions):
+            fields = replace(fields, inputs=tuple(learned["inputs"]))
+        own = fields.classes
+        if labelled and own and classes and own != classes and not self._mapped_classes:
+            bare = are_numbered(own) or (are_numbered(classes) and not set(own) & set(classes))
+            fields = fields if bare else replace(fields, renumbered=classes)
+        like = replace(self, _fields=fields)
+        vars(like)["_first_row"] = self._first_row  # It may have cost money to read.
+        return like
 
     def _feed(
         self, share: Share, seed: int, plan: Any, position: Position | None

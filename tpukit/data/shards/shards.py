@@ -10,6 +10,7 @@ import numpy as np
 
 from tpukit.data import files
 from tpukit.data.batch import Batch
+from tpukit.data.loading import kind_of_file
 from tpukit.errors import Error, warn
 
 ID = "\0id"
@@ -77,9 +78,11 @@ class Files(Shards):
     place = "record"
 
     def __init__(self, source: Any, kind: str) -> None:
-        from tpukit.data.loading import kind_of_file
+        def is_shard(path: str) -> bool:
+            notes = path.rsplit("/", 1)[-1].upper() in ("LICENSE", "README")
+            return not notes and kind_of_file(path) in (kind, None)
 
-        self.paths = files.expand(source, lambda name: kind_of_file(name) in (kind, None))
+        self.paths = files.expand(source, is_shard)
         if len(self.paths) >= 2 ** (64 - PLACE_BITS):
             raise Error(f"{len(self.paths):,} shards are over the limit of 1,048,575. Merge some.")
         more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tpukit.data.labels import fold, natural_order, numbers_by_name, unknown_label
+from tpukit.data.labels import checked_classes, fold, natural_order, numbers_by_name, unknown_label
 from tpukit.data.tables.cells import Cells
 from tpukit.data.tables.kinds import Table
 from tpukit.data.tables.values import Conventions, matches
@@ -34,7 +34,10 @@ def choose_task(table: Table, label: str) -> str:
     if table.kind(label) != "number":
         return "classes"
     if not (column.readable["."] | column.readable[","] | column.absent(among_numbers=True)).all():
-        return "numbers" if len(column.spellings) > _MOST_NUMBERED_CLASSES else "classes"
+        # Among amounts, the odd word is a slip, which reading them as numbers will name.
+        fractions = matches(column.spellings, r"\d[.,]\d*[1-9]").any()
+        many = len(column.spellings) > _MOST_NUMBERED_CLASSES
+        return "numbers" if fractions or many else "classes"
     values = table.values(label, "number")
     known = np.unique(values[~np.isnan(values)])
     if (known != np.round(known)).any():
@@ -61,9 +64,7 @@ def read_classes(
         typed = [re.sub(r"[.,]0+$", "", text) for text in typed]  # 1.0 is class 1.
     if classes is None:
         classes = natural_order(_usual_spellings(table, label, typed))
-    names = tuple(map(str, classes))
-    if len(set(names)) < len(names):
-        raise Error(f"classes={list(names)} repeats a name. Give each class once.")
+    names = checked_classes(classes)
     numbers = numbers_by_name(names, typed)
     if (unknown := numbers < 0).any():
         error = unknown_label(typed[int(np.argmax(unknown))], names)
