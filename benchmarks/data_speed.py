@@ -1,6 +1,6 @@
 """Examples a second from files to training batches: tpukit's readers beside their peers.
 
-    python benchmarks/data_speed.py [--repeats 3] [--parts photos tfrecord]
+    python benchmarks/data_speed.py [--repeats 5] [--parts photos tfrecord]
 
 The files are made on the spot, so the operating system has them cached. Contenders take turns,
 and each figure is the median of its turns. No model runs.
@@ -180,7 +180,7 @@ def tfrecord(folder, repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
         "--parts", nargs="+", choices=["photos", "tfrecord"], default=["photos", "tfrecord"]
     )

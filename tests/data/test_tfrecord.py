@@ -109,7 +109,12 @@ def test_records_come_back_whole_and_any_flipped_bit_is_found(
         read_all(path)
 
 
-VALUES = [st.integers(-(2**63), 2**63 - 1), st.floats(width=32, allow_nan=False), st.binary()]
+VALUES = [
+    st.integers(0, 2**28),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(width=32, allow_nan=False),
+    st.binary(),
+]
 
 
 @given(st.data(), st.integers(1, 5), st.booleans())

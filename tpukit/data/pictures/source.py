@@ -1,7 +1,9 @@
 """`data.images`: a folder or a zip of image files as a dataset."""
 
+import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -17,9 +19,10 @@ from tpukit.data.pictures.cache import DEFAULT_CACHE_BYTES, Cache
 from tpukit.data.pictures.decoding import Decoder
 from tpukit.data.pictures.stores import BadFile, Names, Store, open_store
 from tpukit.data.source import Report, Source
-from tpukit.data.threads import in_threads
+from tpukit.data.threads import CORES, MOST_THREADS, in_threads
 from tpukit.errors import Error, check_choice, check_count, warn
 
+_SLOW_READ_SECONDS = 0.002
 _SKIP = 'Replace or remove it, or pass on_error="skip" to leave such files out.'
 
 
@@ -92,6 +95,7 @@ class _Images(Source):
     cache: Cache
     changes: tuple[str, ...]
     bad_files: tuple[tuple[str, str], ...]
+    read_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=32))
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -99,7 +103,9 @@ class _Images(Source):
     def read(self, rows: np.ndarray) -> Batch:
         pixels = np.empty((len(rows), *self.decoder.shape), np.uint8)
         pairs = zip(self.numbers[rows].tolist(), pixels, strict=True)
-        in_threads(self._fill, [pair for pair in pairs if not self.cache.load(*pair)])
+        in_threads(
+            self._fill, [pair for pair in pairs if not self.cache.load(*pair)], self._threads
+        )
         return {"x": pixels} if self.y is None else {"x": pixels, "y": self.y[rows]}
 
     def augmented(self, rows: np.ndarray, draws: np.ndarray) -> Batch:
@@ -125,7 +131,7 @@ class _Images(Source):
         ) as bar:
             for start in range(0, len(self), 256):
                 numbers = self.numbers[start : start + 256].tolist()
-                for offset, fault in enumerate(in_threads(self._fault, numbers)):
+                for offset, fault in enumerate(in_threads(self._fault, numbers, self._threads)):
                     if fault is not None:
                         good[start + offset] = False
                         bad.append((self.names[numbers[offset]], fault))
@@ -139,8 +145,18 @@ class _Images(Source):
         y = None if self.y is None else self.y[good]
         return replace(self, numbers=self.numbers[good], y=y, bad_files=tuple(bad))
 
+    @property
+    def _threads(self) -> int:
+        """A thread a core is fastest on a local disk, and many are where each read waits."""
+        recent = sorted(self.read_seconds.copy())
+        slow = not recent or recent[len(recent) // 2] > _SLOW_READ_SECONDS
+        return MOST_THREADS if slow else CORES
+
     def _decode(self, number: int) -> np.ndarray:
-        pixels = self.decoder(self.store.read(self.names[number]))
+        started = time.perf_counter()
+        content = self.store.read(self.names[number])
+        self.read_seconds.append(time.perf_counter() - started)
+        pixels = self.decoder(content)
         self.cache.store(number, pixels)
         return pixels
 

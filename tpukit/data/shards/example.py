@@ -115,6 +115,17 @@ def _column(features: list[bytes]) -> np.ndarray | None:
 
 def _varints(content: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Seven bits a byte, lowest first; a number ends with the byte whose top bit is clear."""
+    if len(ends) == len(content):
+        return content.astype(np.int64)
+    # Four bytes from each number's start hold all of it, if it is a token, a count or an id.
+    padded = np.concatenate([content, np.zeros(3, np.uint8)])
+    words = np.empty(len(ends), "<u4")
+    words[0] = padded[:4].view("<u4")[0]
+    words[1:] = np.ndarray(len(content) - 1, "<u4", padded, offset=1, strides=1).take(ends[:-1])
+    if (stops := ~words & 0x80808080).all():
+        words &= (stops ^ (stops - 1)) & 0x7F7F7F7F  # Nothing past the first stop.
+        words = (words & 0x007F007F) | (words & 0x7F007F00) >> 1
+        return ((words & 0x3FFF) | (words & 0x3FFF0000) >> 2).astype(np.int64)
     values = content[ends].astype(np.uint64)
     sizes = np.diff(ends, prepend=-1)
     for back in range(1, min(int(sizes.max()), 10)):
