@@ -16,7 +16,7 @@ test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras
 	$(PYTEST) --keras tensorflow
 
 quick: $(VENV)/.has-test  ## The subset for daily use.
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" -k "not keras" --ignore tests/tasks --ignore tests/data/test_contract.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -27,6 +27,8 @@ lint: $(VENV)/.has-lint
 benchmark: $(VENV)/.has-test  ## Takes a quiet machine.
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/dashboard.py
+	$(BIN)/python benchmarks/data_speed.py
+	$(BIN)/python benchmarks/data_scale.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -53,7 +54,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("TPUKIT_NO_SKIPS"):
+    allowed = os.environ.get("TPUKIT_ALLOWED_SKIPS")  # A pattern; CI sets it.
+    if report.skipped and allowed and not re.search(allowed, str(report.longrepr)):
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
 

@@ -23,6 +23,8 @@ def as_fields(item: Any) -> Batch:
                 "a dict that names each part."
             )
         parts = dict(item[0]) if isinstance(item[0], Mapping) else {"x": item[0]}
+        if len(item) > 1 and isinstance(item[1], Mapping):
+            raise Error('"y" must be one array. Join several targets, or name them beside "x".')
         targets = zip(("y", "sample_weight"), item[1:], strict=False)
         parts |= {name: part for name, part in targets if part is not None}
     else:

@@ -50,7 +50,10 @@ def arrays(
         raise Error(f"Got a {type(x).__name__} with no rows. Give arrays, one row an example.")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
-        raise Error(f"The arrays differ in length: {listed}. Give each one row an example.")
+        raise Error(
+            f"The arrays differ in length: {listed}. Give each one row an example, and several "
+            "inputs as a dict by name."
+        )
     if not rows_of(columns):
         raise Error("The arrays are empty. Give at least one example.")
 

@@ -78,6 +78,7 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         train_graph=_graph(model, "train", "float32"),
         test_graph=_graph(model, "eval", "float32"),
         optimizer=_optimizer(recipe),
+        plain_adam=recipe.optimizer is None,
         loss=recipe.loss,
         parts=recipe.accumulate,
         placement=placement,
@@ -224,6 +225,7 @@ class _Steps:
     train_graph: Any
     test_graph: Any
     optimizer: Any
+    plain_adam: bool
     loss: Any
     parts: int
     placement: Placement
@@ -293,7 +295,11 @@ class _Steps:
         )
         updates = jax.tree.map(lambda update: update * step.learning_rate_scale, updates)
         new = {"params": optax.apply_updates(params, updates), "optimizer": slots, "other": other}
-        finite = all_finite(updates) & ~spoiled(other, state["other"])
+        # Reading every update costs a small model a tenth of its speed. Adam's are finite if the
+        # gradients and the rate are, and the smallest update shows the rate.
+        smallest = min(jax.tree.leaves(updates), key=jnp.size)
+        finite = all_finite((grads, smallest) if self.plain_adam else updates)
+        finite &= ~spoiled(other, state["other"])
         if "loss_scale" in state:
             fits = all_finite(grads)
             new = select(fits, new, {name: state[name] for name in new})

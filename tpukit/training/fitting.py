@@ -92,8 +92,7 @@ def fit(
         validate_every=validate_every,
     )
     sample = narrow(first_batch(train, schedule.batch_size))
-    pixels = isinstance(train, Dataset) and train._pixels
-    engine = adapters.start(model, sample, recipe, runtime, pixels=pixels)
+    engine = adapters.start(model, sample, recipe, runtime, pixels=train._pixels)
     # A part of a batch is what is known to fit in memory.
     evaluator = Evaluator(engine, train, schedule.batch_size // accumulate, "y" in sample)
     evaluator.prepare(train)
