@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpukit.data.batch import Batch, Signature, narrow, rows_of, signature, take
+from tpukit.data.batch import Batch, narrow, rows_of, take
 from tpukit.errors import Error
 from tpukit.profiling.work import Work, count_work
 from tpukit.runtime import Runtime
@@ -44,7 +44,7 @@ class JaxEngine:
                 leaf.delete()
         self._program = BlockProgram(task.train_step, self._layout, self._placement, False, None)
         self._kept: Batch | None = None
-        self._compiled: dict[Signature, Any] = {}
+        self._compiled: dict[Any, Any] = {}
         replicated = self._placement.replicated
         self._test = jax.jit(partial(_test, task.test_step, self._layout), out_shardings=replicated)
         self._predict = jax.jit(
@@ -103,16 +103,19 @@ class JaxEngine:
         return self._placement.local_rows(batch_size)
 
     def stage(self, block: Batch, batch_size: int) -> Any:
+        if self._kept is not None and self._placement.mesh.size == 1:
+            return block  # Row numbers are sent faster as an argument than ahead of it.
         return self._placement.put_local_rows(block, batch_size, axis=1)
 
     def compile(self, staged: Any) -> bool:
-        if (key := signature(staged)) in self._compiled:
+        if (key := _shapes(staged)) in self._compiled:
             return False
         replicated = self._placement.replicated
+        by_row = self._placement.along(None, "data")
         shardings = [leaf.sharding for leaf in self._leaves]
         program = jax.jit(
             self._program.__call__,
-            in_shardings=(shardings, replicated, replicated, None, replicated, replicated),
+            in_shardings=(shardings, replicated, replicated, by_row, replicated, replicated),
             out_shardings=(shardings, replicated, None, replicated),
             donate_argnums=0,
         )
@@ -125,9 +128,10 @@ class JaxEngine:
 
     def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
         arguments = self._arguments(staged, before, steps, learning_rate_scale)
-        self._leaves, self._armed, names, table = self._compiled[signature(staged)](*arguments)
-        table.copy_to_host_async()
-        self._armed.copy_to_host_async()
+        self._leaves, self._armed, names, table = self._compiled[_shapes(staged)](*arguments)
+        if self.runtime.accelerator != "cpu":
+            table.copy_to_host_async()
+            self._armed.copy_to_host_async()
         return Outcome(tuple(sorted(names)), table, self._armed)
 
     def rearm(self) -> None:
@@ -205,6 +209,10 @@ def _predict(predict_step: Any, layout: Layout, leaves: list[Any], batch: Batch)
                 "examples. To predict, every output needs one row an example."
             )
     return outputs
+
+
+def _shapes(staged: Batch) -> Any:
+    return tuple((name, value.shape, value.dtype) for name, value in sorted(staged.items()))
 
 
 def _flat_rows(column: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Checking labels against a model's outputs, since a label out of range gives NaN or worse."""
 
+from typing import Any
+
 import numpy as np
 
 from tpukit.errors import Error
@@ -27,7 +29,7 @@ def check_range(labels: np.ndarray, *, outputs: int, ignored: int | None = None)
     )
 
 
-def is_one_hot(labels: np.ndarray) -> bool:
+def is_one_hot(labels: Any) -> bool:
     if labels.ndim != 2 or labels.shape[1] < 2:
         return False
     return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())

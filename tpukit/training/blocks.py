@@ -60,11 +60,12 @@ class Blocks:
         """The rest of the run. A block also ends at a validation, and at a change of shape."""
         total = self._schedule.total_steps
         batches = map(self._check, self.feed.batches(before, total))
+        usual = signature(self._sample)
         while before < total:
             pause = self._schedule.next_validation(before) if validates else total
             count = min((before // self.length + 1) * self.length, pause) - before
             if self.resident:
-                yield Block(before, count, self._stage_rows(before, count), signature(self._sample))
+                yield Block(before, count, self._stage_rows(before, count), usual)
                 before += count
                 continue
             for shapes, alike in itertools.groupby(itertools.islice(batches, count), signature):
