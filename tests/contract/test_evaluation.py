@@ -71,5 +71,6 @@ def test_labels_are_matched_by_name(adapter):
     result = run.evaluate((x[y > 0], names[y[y > 0]]))  # No cat here.
     assert result.classes == ("cat", "dog", "fox")
     assert result.metrics["accuracy"] == pytest.approx(np.mean(x[y > 0, :3].argmax(1) == y[y > 0]))
-    with pytest.raises(tk.Error, match="'Fox' is not one of the classes.*Did you mean 'fox'"):
-        run.evaluate((x[:2], ["dog", "Fox"]))
+    assert run.evaluate((x[:2], ["dog", "Fox"])).labels.tolist() == [1, 2]
+    with pytest.raises(tk.Error, match="'foxx' is not one of the classes.*Did you mean 'fox'"):
+        run.evaluate((x[:2], ["dog", "foxx"]))

@@ -12,6 +12,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._previous: Any = None
         self._waiting = False
+        self._depth = 0
 
     def hold(self) -> None:
         # Only the main thread gets signals, or may handle them.
@@ -36,6 +37,9 @@ class Interrupts:
 
     def __enter__(self) -> None:
         self.hold()
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        self._depth -= 1
+        if not self._depth:
+            self.release()

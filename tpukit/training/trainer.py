@@ -95,7 +95,7 @@ class Trainer:
         with run._interrupts:
             outcome = self.engine.train(block.staged, block.before, range(block.count), scale)
             self._pending.append((block, outcome, scale))
-        self.settle(run, _BLOCKS_IN_FLIGHT)
+            self.settle(run, _BLOCKS_IN_FLIGHT)
         run._tick()
 
     def settle(self, run: "Run", leave: int) -> None:

@@ -30,10 +30,11 @@ class Watching:
         if (watcher := self._watcher) is None or now < min(self._next_poll, self._next_update):
             return
         self._next_poll = now + POLL_SECONDS
-        self.poll()
-        if self._watcher and now >= self._next_update:
-            self._next_update = now + UPDATE_SECONDS
-            self._try(lambda: watcher.update(describe(run)))
+        with run._interrupts:  # One that landed in a message half sent would confuse the page.
+            self.poll()
+            if self._watcher and now >= self._next_update:
+                self._next_update = now + UPDATE_SECONDS
+                self._try(lambda: watcher.update(describe(run)))
         if self._watcher is None:
             run.resume()  # The button for that has gone.
 
