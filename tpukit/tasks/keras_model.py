@@ -57,7 +57,7 @@ def flat_logs(logs: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             flat |= flat_logs(value, f"{prefix}{name}_")
             continue
         values = keras.ops.reshape(
-            keras.ops.cast(keras.ops.convert_to_tensor(value), "float32"), -1
+            keras.ops.cast(keras.ops.convert_to_tensor(value), "float32"), (-1,)
         )
         for index in range(count := values.shape[0]):
             flat[f"{prefix}{name}" if count == 1 else f"{prefix}{name}_{index}"] = values[index]
