@@ -7,10 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tpukit import display
-from tpukit.errors import Error, Notice
+from tpukit.errors import Error, Notice, Preempted
 
 if TYPE_CHECKING:
-    from tpukit import data, models, widgets
+    from tpukit import cloud, data, models, widgets
+    from tpukit.cloud import launch
+    from tpukit.planning import advise, preflight
+    from tpukit.profiling import profile
     from tpukit.runtime import connect, detect
     from tpukit.tasks import Loss, Task
     from tpukit.training import EarlyStopping, Run, fit
@@ -22,13 +25,19 @@ __all__ = [
     "Error",
     "Loss",
     "Notice",
+    "Preempted",
     "Run",
     "Task",
+    "advise",
+    "cloud",
     "connect",
     "data",
     "detect",
     "fit",
+    "launch",
     "models",
+    "preflight",
+    "profile",
     "studio",
     "widgets",
 ]
@@ -36,6 +45,10 @@ __all__ = [
 _HOMES = {
     "connect": "runtime",
     "detect": "runtime",
+    "profile": "profiling",
+    "advise": "planning",
+    "preflight": "planning",
+    "launch": "cloud",
     "Loss": "tasks",
     "Task": "tasks",
     "EarlyStopping": "training",

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from tpukit.errors import check_choice
 
@@ -54,6 +54,9 @@ load_views: Callable[[], ModuleType] = _no_views
 
 class Displayable:
     """A result that prints as its card, and is drawn in a notebook."""
+
+    _view: ClassVar[str | None] = None
+    """The module of `tpukit.widgets` whose `drawing_of` and `panel_for` take this result."""
 
     def card(self) -> Card:
         raise NotImplementedError

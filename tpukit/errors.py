@@ -13,6 +13,10 @@ class Error(Exception):
     """A refusal. The message says what tpukit got, why that fails and what to do next."""
 
 
+class Preempted(Error):
+    """The machine is about to go away: SIGTERM came, or Google Cloud's notice."""
+
+
 class Notice(UserWarning):
     """The category of every warning that tpukit gives."""
 

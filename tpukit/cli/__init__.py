@@ -1,7 +1,9 @@
 """The `tpukit` command."""
 
 import argparse
+import importlib
 import json
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,10 +29,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     lab.add_argument("--folder", type=Path, help="where to keep your copies of the tutorials")
 
+    for found in pkgutil.iter_modules(__path__):  # A larger command has a file of its own.
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        if hasattr(module, "add_command"):
+            module.add_command(commands)
+
     options, rest = parser.parse_known_args(arguments)
     if rest and options.command != "lab":
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
+        if hasattr(options, "run"):
+            return options.run(options)
         if options.command == "doctor":
             return _doctor(as_json=options.json)
         if options.command == "demo":

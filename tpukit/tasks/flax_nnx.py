@@ -120,6 +120,20 @@ def restorer(found: Any) -> Callable[[], None] | None:
     return partial(nnx.update, found, jax.tree.map(jnp.copy, nnx.state(found)))
 
 
+def is_stateful(found: Any) -> bool:
+    """Whether this is an NNX object that steps change in place."""
+    return isinstance(found, nnx.Module | nnx.Optimizer | nnx.Rngs | nnx.Metric)
+
+
+def variables_of(found: Any) -> Any:
+    """All that such an object holds, as a tree of arrays that `assign` takes back."""
+    return nnx.state(found)
+
+
+def assign(found: Any, variables: Any) -> None:
+    nnx.update(found, variables)
+
+
 def _write_back(model: Any, state: dict[str, Any]) -> Any:
     nnx.update(model, state["params"], state["random"], state["other"])
     return model

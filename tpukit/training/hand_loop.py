@@ -1,10 +1,7 @@
 """What a hand-written loop needs from its framework."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -42,27 +39,3 @@ def timing_compilation(clock: Clock) -> Iterator[None]:
         yield
     finally:
         clock.add("compile", compile_seconds() - before)
-
-
-def device_seconds(step: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    """The time of one call, on copies of the arguments, which it may donate or change."""
-    import jax
-
-    def copy(leaf: Any) -> Any:
-        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
-
-    times = []
-    for _ in range(7):
-        copies = jax.block_until_ready(jax.tree.map(copy, args))
-        started = time.perf_counter()
-        jax.block_until_ready((step(*copies), [c for c in copies if _lives(c)]))
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])  # The first call may compile.
-
-
-def _lives(argument: Any) -> bool:
-    """A step may return nothing, and update an NNX module in place: then wait for that."""
-    import jax
-
-    leaves = jax.tree.leaves(argument)
-    return not any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)

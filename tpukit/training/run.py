@@ -22,7 +22,7 @@ from tpukit.data.batch import Batch, signature
 from tpukit.data.prefetch import prefetch
 from tpukit.display import Card, Displayable
 from tpukit.errors import Error, check_count, warn
-from tpukit.profiling.profile import Profile, divide_step
+from tpukit.profiling.profile import Profile
 from tpukit.runtime import Runtime, live_runtime
 from tpukit.runtime.usage import usd_per_hour
 from tpukit.training import hand_loop
@@ -32,7 +32,7 @@ from tpukit.training.export import write_model
 from tpukit.training.feed import ShapeWatch
 from tpukit.training.history import RATE_SCALE, History
 from tpukit.training.interrupts import Interrupts
-from tpukit.training.preserving import preserving
+from tpukit.training.profiling import profile_run
 from tpukit.training.progress import Clock, Progress
 from tpukit.training.recorder import Recorder
 from tpukit.training.schedule import make_schedule
@@ -67,7 +67,7 @@ class Run(Displayable):
         self.seed = check_count("seed", seed, minimum=0)
         if self.seed >= 2**32:
             raise Error(f"seed={seed} does not fit 32 bits. Choose a smaller one.")
-        self.step = 0
+        self.step = self._first_step = 0
         self.status = "new"
         self.model: Any = None
         self.best_step: int | None = None
@@ -97,6 +97,11 @@ class Run(Displayable):
         if self._trainer is None and self._controls.in_loop:
             self._recorder.settle(leave=0)
         return self._controls.call(self._history.pairs)
+
+    @property
+    def _steps_here(self) -> int:
+        """Those that this process took, and its clock has timed."""
+        return self.step - self._first_step
 
     @property
     def precision(self) -> str | None:
@@ -262,27 +267,7 @@ class Run(Displayable):
         a loop of your own, pass its step and arguments: `run.profile(step, state, batch)`.
         A model that the step changes in place must be among those, or in the recorded state.
         """
-        return self._controls.call(partial(self._profile, step, args))
-
-    def _profile(self, step: Callable[..., Any] | None, args: tuple[Any, ...]) -> Profile:
-        if not self.step:
-            raise Error("This run has not taken a step, so there is nothing to profile yet.")
-        seconds = self._clock.training / self.step
-        with self._clock.timing("profile"):
-            if step is not None:
-                with preserving(step, args, self.model):
-                    device = hand_loop.device_seconds(step, args)
-            else:
-                device = self._fitted("profile").device_seconds()
-        return Profile(
-            device=(self._runtime or live_runtime()).device_name,
-            steps=self.step,
-            batch_size=self.settings.get("batch_size"),
-            compile_seconds=self._clock.seconds["compile"],
-            compilations=max(1, len(self._shapes.seen)),
-            validation_seconds=self._clock.seconds["validation"],
-            **divide_step(seconds, device, self._clock.seconds["input"] / self.step),
-        )
+        return self._controls.call(partial(profile_run, self, step, args))
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the weights as they are now, and give the file's path.

@@ -1,9 +1,8 @@
 """The loop behind `fit`. It hands blocks of steps to an engine, and reads results a little late."""
 
-import statistics
-import time
 from collections import deque
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -150,34 +149,21 @@ class Trainer:
         run._tick()
         return contest is not None and contest.over and run.step < self.schedule.total_steps
 
-    def current_model(self) -> Any:
-        """The model with a copy of the weights in training, which later steps will not donate."""
-        with self.engine.scratch():
-            return self.engine.export()
-
-    def device_seconds(self) -> float:
-        """One step's time on the devices alone: a copy of the state, on data already there."""
+    @contextmanager
+    def with_data(self) -> Iterator[None]:
+        """A context in which blocks can be staged, also after training has let go of the data."""
         try:
             if not self._training:
                 self.blocks.keep()
-            staged = self.blocks.for_timing()
-            self.engine.compile(staged)
-            with self.engine.scratch():
-                return (
-                    statistics.median(self._time_blocks(staged) for _ in range(5))
-                    / self.blocks.length
-                )
+            yield
         finally:
             if not self._training:
                 self.engine.keep(None)
 
-    def _time_blocks(self, staged: Any, count: int = 2) -> float:
-        started = time.perf_counter()
-        for _ in range(count):
-            self.engine.rearm()
-            outcome = self.engine.train(staged, 0, range(self.blocks.length), 0.0)
-        np.asarray(outcome.sound)
-        return (time.perf_counter() - started) / count
+    def current_model(self) -> Any:
+        """The model with a copy of the weights in training, which later steps will not donate."""
+        with self.engine.scratch():
+            return self.engine.export()
 
 
 def _spell(value: float) -> str:

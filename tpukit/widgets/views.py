@@ -1,5 +1,6 @@
 """Which view shows which result, in a notebook or a terminal."""
 
+import importlib
 import secrets
 import sys
 import weakref
@@ -27,8 +28,15 @@ _results_panels: deque[Any] = deque()
 _box: ContextVar[Any] = ContextVar("box", default=None)
 
 
+def _own_view(result: Any) -> Any:
+    name = getattr(result, "_view", None)
+    return name and importlib.import_module(f"tpukit.widgets.{name}")
+
+
 def drawing_of(result: Any) -> Any:
     """What draws a result's picture, or None if it is best shown as a card."""
+    if view := _own_view(result):
+        return view.drawing_of(result)
     kind = type(result).__name__
     if kind not in ("Run", "Dataset", "Evaluation", "Profile"):
         return result.drawing() if hasattr(result, "drawing") else None
@@ -86,7 +94,10 @@ def display_result(result: Any) -> None:
 def _panel_for(result: Any) -> Any:
     kind = type(result).__name__
     panel: Any
-    if kind == "Dataset":
+    if view := _own_view(result):
+        if (panel := view.panel_for(result)) is None:
+            return None
+    elif kind == "Dataset":
         from tpukit.widgets.preview import Preview
 
         panel = Preview(result)
