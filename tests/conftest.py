@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tpukit.folders import cache_folder
+
 GUARD = Path(__file__).parent / "guard"
 
 
@@ -21,6 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     runpy.run_path(str(GUARD / "sitecustomize.py"))
+    os.environ.setdefault("TPUKIT_LIBTPU", str(cache_folder("libtpu")))  # Too large to fetch anew.
     cache = tempfile.mkdtemp(prefix="tpukit-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ.update(

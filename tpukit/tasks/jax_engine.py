@@ -78,7 +78,7 @@ class JaxEngine:
         counters = (np.uint32(0), np.uint32(0))
         jaxpr = jax.make_jaxpr(self._program.step)(self._leaves, sample, counters, np.float32(1))
         self.work = count_work(jaxpr)
-        state_bytes = sum(leaf.nbytes for leaf in self._leaves)
+        state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._leaves)
         steps = fused_steps(self.work, state_bytes, self._placement)
         if data_bytes is not None and data_bytes <= self._room_for_data():
             return steps, True
@@ -110,6 +110,11 @@ class JaxEngine:
     def compile(self, staged: Any) -> bool:
         if (key := _shapes(staged)) in self._compiled:
             return False
+        self._compiled[key] = self.trace(staged).lower().compile()
+        return True
+
+    def trace(self, staged: Any) -> Any:
+        """The block's program, not yet lowered. Preflight lowers it for other devices."""
         replicated = self._placement.replicated
         by_row = self._placement.along(None, "data")
         shardings = [leaf.sharding for leaf in self._leaves]
@@ -119,8 +124,7 @@ class JaxEngine:
             out_shardings=(shardings, replicated, None, replicated),
             donate_argnums=0,
         )
-        self._compiled[key] = program.lower(*self._arguments(staged, 0, range(1), 1)).compile()
-        return True
+        return program.trace(*self._arguments(staged, 0, range(1), 1))
 
     def program_text(self, staged: Any) -> str | None:
         return self._compiled[_shapes(staged)].as_text()

@@ -5,6 +5,7 @@ import numbers
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from tpukit.data.adapt import Data, as_data, first_batch
@@ -64,17 +65,14 @@ def fit(
         background: Return at once, and train in a thread; `run.wait()` waits for it. Colab does
             not draw a thread's updates, so there it warns and trains in the cell.
     """
-    check_choice("precision", precision, ("auto", "float32", "bfloat16", "float16"))
-    check_choice("sharding", sharding, ("data", "fsdp"))
-    _check_learning_rate(learning_rate, optimizer)
     run = Run(seed=seed)
-    recipe = Recipe(
+    recipe = make_recipe(
         optimizer=optimizer,
         learning_rate=learning_rate,
         loss=loss,
         precision=precision,
         sharding=sharding,
-        accumulate=check_count("accumulate", accumulate),
+        accumulate=accumulate,
         seed=run.seed,
     )
     train = as_data(train)
@@ -124,6 +122,15 @@ def fit(
     with run:
         trainer.train(run, validation, contest)
     return run
+
+
+def make_recipe(**options: Any) -> Recipe:
+    """Those of `fit`'s options that shape the step, checked."""
+    recipe = Recipe(**options)
+    check_choice("precision", recipe.precision, ("auto", "float32", "bfloat16", "float16"))
+    check_choice("sharding", recipe.sharding, ("data", "fsdp"))
+    _check_learning_rate(recipe.learning_rate, recipe.optimizer)
+    return replace(recipe, accumulate=check_count("accumulate", recipe.accumulate))
 
 
 def _train_in_background(run: Run, validation: Data | None, contest: Contest | None) -> None:
