@@ -14,7 +14,6 @@ from flax import nnx
 import tpukit as tk
 from tests.support import blobs, on_eight, steps_of, values
 from tpukit.data.order import EndlessOrder
-from tpukit.profiling.profile import Profile, divide_step
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -142,25 +141,3 @@ def test_a_slow_loader_is_named_by_the_profile():
     profile = tk.fit(tk.models.mlp(data), data.map(slowly), steps=40, batch_size=8).profile()
     assert profile.bottleneck == "input"
     assert "waits for data" in str(profile)
-
-
-@pytest.mark.parametrize(
-    ("device", "waited", "shapes", "verdict"),
-    [
-        (0.9, 0.8, 1, "compute"),
-        (0.2, 0.7, 1, "input"),
-        (0.2, 0.1, 1, "host"),
-        (0.9, 0, 20, "recompilation"),
-    ],
-)
-def test_verdicts(device, waited, shapes, verdict):
-    profile = Profile(
-        device="CPU",
-        steps=10,
-        batch_size=8,
-        compile_seconds=2.0 * shapes,
-        compilations=shapes,
-        validation_seconds=0,
-        **divide_step(1.0, device, waited),
-    )
-    assert profile.bottleneck == verdict

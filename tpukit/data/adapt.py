@@ -32,11 +32,16 @@ def as_data(data: Any) -> Data:
 
 
 def as_data_like(data: Any, learned: Learned, *, labelled: bool = True) -> Data:
-    """Later data, encoded with what training learned. After a table, a DataFrame is a table."""
-    if learned["encoding"] is not None and is_frame(data):
+    """Later data, encoded with what training learned. After files, a path is more such files."""
+    is_path = isinstance(data, str | os.PathLike)
+    if learned["encoding"] is not None and (is_path or is_frame(data)):
         from tpukit.data.tables.source import later_table
 
         data = later_table(data, learned["encoding"], labelled)
+    elif learned.get("images") and is_path:
+        from tpukit.data.pictures.source import images
+
+        data = images(data)
     return as_data(data)._like(learned, labelled=labelled)
 
 

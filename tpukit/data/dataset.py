@@ -128,7 +128,8 @@ class Dataset(Displayable):
     def _learned(self) -> Learned:
         """All that later data needs to be encoded as this is, in plain JSON values."""
         classes = None if self.classes is None else list(self.classes)
-        return {"classes": classes, "named": self._named, "encoding": self._source.learned()}
+        learned = {"classes": classes, "named": self._named, "encoding": self._source.learned()}
+        return learned | {"images": self._source.decoding()}
 
     def _like(self, learned: Learned, *, labelled: bool = True) -> "Dataset":
         """The same examples, encoded by name as the data was that `learned` came from."""
@@ -138,6 +139,8 @@ class Dataset(Displayable):
                 f"The run learned from a stream, whose values were not scaled, and {self.name} is "
                 "a table, whose values are. Open it with the same reader, such as tk.data.parquet."
             )
+        if learned.get("images"):
+            data = replace(data, _source=data._source.decoded_as(learned["images"]))
         if learned["encoding"] is not None:
             data = data._source.encoded_as(learned["encoding"], data, labelled)
         if not labelled or learned["classes"] is None:
@@ -229,6 +232,16 @@ class _Mapped(Source):
 
     def widths(self) -> np.ndarray | None:
         return self.parent._widths()
+
+    def fixed_part(self, rows: np.ndarray) -> Batch:
+        return self.parent._source.fixed_part(self.parent._source_rows(rows))  # It may be random.
+
+    def decoding(self) -> Learned | None:
+        return self.parent._source.decoding()
+
+    def decoded_as(self, decoding: Learned) -> Source:
+        source = self.parent._source.decoded_as(decoding)
+        return replace(self, parent=replace(self.parent, _source=source))
 
     def report(self) -> Report:
         return replace(self.parent.report(), features=())  # The function may have changed them.

@@ -109,6 +109,9 @@ class Bucketed(Source):
         values[~mask] = self.padding
         return values
 
+    def fixed_part(self, rows: np.ndarray) -> Batch:
+        return {"x": self.read(rows)["x"]}
+
     def labels(self) -> np.ndarray | None:
         return self.y
 

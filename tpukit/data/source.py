@@ -63,6 +63,18 @@ class Source:
         """Whether reading every row is cheap, and always gives the same."""
         return False
 
+    def fixed_part(self, rows: np.ndarray) -> Batch:
+        """What is cheap to know of these rows, and the same on every machine and reading."""
+        return self.read(rows) if self.in_memory() else {}
+
+    def decoding(self) -> Learned | None:
+        """How image files become "x"."""
+        return None
+
+    def decoded_as(self, decoding: Learned) -> "Source":
+        """The same source, with these settings wherever its user chose none."""
+        return self
+
     def report(self) -> Report:
         return Report()
 

@@ -1,5 +1,6 @@
 """A multilayer perceptron and a convolutional network."""
 
+import json
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,6 +21,7 @@ class MLP(nnx.Module):
     """Dense layers with ReLU between them, on the flattened input."""
 
     def __init__(self, sizes: Sequence[int], *, dropout: float = 0.0, rngs: nnx.Rngs) -> None:
+        self._arguments = json.dumps({"sizes": list(map(int, sizes)), "dropout": float(dropout)})
         layers: list[Any] = []
         for inputs, outputs in pairwise(sizes[:-1]):
             layers += [nnx.Linear(inputs, outputs, rngs=rngs), nnx.relu]
@@ -46,6 +48,11 @@ class CNN(nnx.Module):
         dropout: float,
         rngs: nnx.Rngs,
     ) -> None:
+        shapes = {"image_shape": image_shape, "filters": filters, "hidden": hidden}
+        self._arguments = json.dumps(
+            {name: list(map(int, sizes)) for name, sizes in shapes.items()}
+            | {"outputs": int(outputs), "dropout": float(dropout)}
+        )
         height, width, channels = image_shape
         layers: list[Any] = []
         for inputs, count in pairwise([channels, *filters]):

@@ -10,6 +10,7 @@ import numpy as np
 from tpukit.data.batch import Batch
 from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
+from tpukit.storage.snapshots import Snapshot
 from tpukit.tasks.task import Task
 
 FED_BLOCK_STEPS = 16
@@ -58,10 +59,11 @@ class Engine(Protocol):
     def rearm(self) -> None:
         """Let blocks change the state again, after one that was not sound."""
 
-    def snapshot(self) -> Any:
-        """A copy of the state that later steps leave alone."""
+    def arrays(self) -> dict[str, Any]:
+        """The state's arrays, by names that are the same in every process and version."""
 
-    def restore(self, snapshot: Any) -> None: ...
+    def restore(self, snapshot: Snapshot) -> None:
+        """Give those arrays that the snapshot has their values from it."""
 
     def scratch(self) -> AbstractContextManager[None]:
         """A context in which steps train a copy of the state."""

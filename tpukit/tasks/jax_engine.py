@@ -16,6 +16,7 @@ from tpukit.data.batch import Batch, narrow, rows_of, take
 from tpukit.errors import Error
 from tpukit.profiling.work import Work, count_work
 from tpukit.runtime import Runtime
+from tpukit.storage.snapshots import Snapshot, leaf_names
 from tpukit.tasks import losses
 from tpukit.tasks.engine import Outcome, fed_block_steps
 from tpukit.tasks.jax_block import BlockProgram, Layout, fused_steps
@@ -144,13 +145,16 @@ class JaxEngine:
     def rearm(self) -> None:
         self._armed = self._placement.put(np.True_, self._placement.replicated)
 
-    def snapshot(self) -> Any:
-        """On the host, where there is room; each host keeps its own shards, once each."""
-        return [_to_host(leaf) for leaf in self._leaves]
+    def arrays(self) -> dict[str, Any]:
+        structure = self._layout.structure
+        names = self.task.state_names or leaf_names(structure.unflatten(range(len(self._leaves))))
+        return dict(zip(names, self._leaves, strict=True))
 
-    def restore(self, snapshot: Any) -> None:
-        for index, shards in enumerate(snapshot):
-            self._leaves[index] = _from_host(shards, self._leaves[index])
+    def restore(self, snapshot: Snapshot) -> None:
+        for index, name in enumerate(list(self.arrays())):  # Singly, so memory never doubles.
+            if name in snapshot:
+                self._leaves[index] = snapshot[name].place(self._leaves[index].sharding)
+        self.rearm()
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -224,15 +228,3 @@ def _shapes(staged: Batch) -> Any:
 
 def _flat_rows(column: np.ndarray) -> np.ndarray:
     return column.reshape(len(column), -1) if column.ndim > 2 else column
-
-
-def _to_host(leaf: jax.Array) -> dict[str, np.ndarray]:
-    distinct = {str(shard.index): shard.data for shard in leaf.addressable_shards}
-    return {index: np.array(data, copy=True) for index, data in distinct.items()}
-
-
-def _from_host(shards: dict[str, np.ndarray], like: jax.Array) -> jax.Array:
-    parts = like.sharding.addressable_devices_indices_map(like.shape).items()
-    # Copied, since on a CPU the array may share the snapshot's memory, and is then donated.
-    arrays = [jax.device_put(shards[str(index)].copy(), device) for device, index in parts]
-    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)

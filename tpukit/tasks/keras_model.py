@@ -19,6 +19,7 @@ from tpukit.tasks.keras_setup import (
     output_layers,
     overrides,
 )
+from tpukit.tasks.keras_stored import state_names
 from tpukit.tasks.task import describe_rate
 
 _ABSENT = object()
@@ -134,6 +135,7 @@ class Trainee:
         return {
             "finalize": self.finalize,
             "settings": settings,
+            "state_names": state_names(self.model, self.variables),
             "precision": self.precision,
             **describe_outputs(self.model, sample),
         }

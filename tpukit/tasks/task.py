@@ -1,7 +1,7 @@
 """`Task` and `Loss`: what the loop needs from a model, whatever its framework."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,6 +70,8 @@ class Task:
     """What `predict_step` gives: "logits", "probabilities" or "numbers"."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Facts for `run.settings`, by which runs are compared."""
+    state_names: Sequence[str] | None = None
+    """What checkpoints call each array of the state; by default, its path."""
     precision: str = "float32"
     framework: str = "jax"
 

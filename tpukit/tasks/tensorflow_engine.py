@@ -11,6 +11,7 @@ from tpukit.data.batch import Batch, narrow
 from tpukit.errors import Error
 from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
+from tpukit.storage.snapshots import Snapshot
 from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss
 from tpukit.tasks.task import Recipe, Step, Task
 
@@ -110,12 +111,15 @@ class TensorFlowEngine:
     def rearm(self) -> None:
         self._armed = True
 
-    def snapshot(self) -> Any:
-        return [value.numpy() for value in self._state]
+    def arrays(self) -> dict[str, Any]:
+        names = self.task.state_names or map(str, range(len(self._state)))
+        return dict(zip(names, self._state, strict=True))
 
-    def restore(self, snapshot: Any) -> None:
-        self._write(snapshot)
+    def restore(self, snapshot: Snapshot) -> None:
+        arrays = self.arrays().items()
+        self._write([snapshot[name].read() if name in snapshot else own for name, own in arrays])
         self._state = self._read()
+        self.rearm()
 
     @contextmanager
     def scratch(self) -> Iterator[None]:

@@ -56,14 +56,15 @@ class Blocks:
         if self.resident and isinstance(data := self.feed.data, Dataset):
             self._engine.keep(narrow(data._read(np.arange(len(data)))))
 
-    def after(self, before: int, validates: bool) -> Iterator[Block]:
-        """The rest of the run. A block also ends at a validation, and at a change of shape."""
+    def after(self, before: int, validates: bool, save_every: int | None = None) -> Iterator[Block]:
+        """The rest of the run. A block also ends at a validation, a save and a change of shape."""
         total = self._schedule.total_steps
         batches = map(self._check, self.feed.batches(before, total))
         usual = signature(self._sample)
         while before < total:
             pause = self._schedule.next_validation(before) if validates else total
-            count = min((before // self.length + 1) * self.length, pause) - before
+            ends = [(before // unit + 1) * unit for unit in (self.length, save_every) if unit]
+            count = min(pause, *ends) - before
             if self.resident:
                 yield Block(before, count, self._stage_rows(before, count), usual)
                 before += count

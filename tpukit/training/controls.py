@@ -13,6 +13,8 @@ class Controls:
     def __init__(self) -> None:
         self.paused = False
         self.stopping = False
+        self.leaving: Callable[[], object] = lambda: False
+        """Whether a signal or a notice waits for the loop, which then must not pause."""
         self._owner: int | None = None
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._lock = threading.Lock()
@@ -20,7 +22,7 @@ class Controls:
     @property
     def wanted(self) -> bool:
         """Whether the loop must halt for a moment."""
-        return bool(self._jobs) or (self.paused and not self.stopping)
+        return bool(self._jobs) or (self.paused and not self.stopping and not self.leaving())
 
     @property
     def in_loop(self) -> bool:

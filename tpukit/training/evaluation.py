@@ -1,6 +1,6 @@
 """Evaluation and prediction, which count each example exactly once."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from tpukit.data.adapt import Data, as_data_like
 from tpukit.data.batch import Batch, rows_of
 from tpukit.data.dataset import Dataset
 from tpukit.data.prefetch import prefetch
+from tpukit.data.source import Learned
 from tpukit.display import Card, Displayable, format_count, format_number
 from tpukit.errors import Error, check_count
 from tpukit.tasks.engine import Engine
@@ -62,14 +63,15 @@ class Evaluator:
     """Scores data with an engine's current weights."""
 
     engine: Engine
-    train: Data
+    learned: Learned
+    """From the training data."""
     batch_size: int
     labelled: bool
     """Whether the training data had labels."""
 
     def prepare(self, data: Any) -> Data:
         """The data encoded as the training data is, and its labels checked if at hand."""
-        data = as_data_like(data, self.train._learned())
+        data = as_data_like(data, self.learned)
         if isinstance(data, Dataset) and (labels := data._labels()) is not None:
             self.check({"y": labels})
         return data
@@ -85,10 +87,10 @@ class Evaluator:
         metrics = self.engine.evaluate(map(self.check, batches), batch_size)
         return dict(sorted(metrics.items(), key=lambda item: (item[0] != "loss", item[0])))
 
-    def validate(self, data: Data) -> dict[str, float]:
+    def validate(self, data: Data, before_each: Callable[[Batch], Batch]) -> dict[str, float]:
         size, batches = self._read(data, None)
         with closing(batches):
-            return self.metrics(batches, size)
+            return self.metrics(map(before_each, batches), size)
 
     def evaluate(self, data: Any, batch_size: int | None) -> Evaluation:
         data = self.prepare(data)
@@ -97,10 +99,11 @@ class Evaluator:
         with closing(batches):
             metrics = self.metrics(details.watch(batches), size)
         kept = data if isinstance(data, Dataset) else None
-        return Evaluation(metrics, details.count, **details.fields(self.train.classes), data=kept)
+        fields = details.fields(self.learned["classes"])
+        return Evaluation(metrics, details.count, **fields, data=kept)
 
     def predict(self, data: Any, batch_size: int | None) -> Any:
-        data = as_data_like(data, self.train._learned(), labelled=False)
+        data = as_data_like(data, self.learned, labelled=False)
         size, batches = self._read(data, batch_size)
         with closing(batches):
             return _concatenate([self.engine.predict(batch, size) for batch in batches])
@@ -167,7 +170,7 @@ class _Details:
             return None
         return labels[:, 0].astype(np.int32), scores.argmax(axis=1), scores.max(axis=1)
 
-    def fields(self, classes: tuple[str, ...] | None) -> dict[str, Any]:
+    def fields(self, classes: list[str] | None) -> dict[str, Any]:
         if not self._wanted:
             return {}
         columns = map(np.concatenate, zip(*self._rows, strict=True))

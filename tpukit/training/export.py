@@ -10,20 +10,20 @@ import numpy as np
 from tpukit.errors import Error
 
 
-def _is_keras(model: Any) -> bool:
+def is_keras(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("keras"), "Model", ()))
 
 
 def write_model(model: Any, path: Path, *, named: bool) -> Path:
     """Write the whole file or nothing. Unless `named`, the suffix is added to the path."""
-    suffix = ".keras" if _is_keras(model) else ".safetensors"
+    suffix = ".keras" if is_keras(model) else ".safetensors"
     if named and path.suffix != suffix:
         raise Error(f"This model is saved as a {suffix} file. Name it {path.stem}{suffix}.")
     path = path.with_suffix(suffix)
     partial = path.with_name(f".{path.stem}.{os.getpid()}{suffix}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if _is_keras(model):
+        if is_keras(model):
             model.save(partial)
         else:
             from safetensors.numpy import save

@@ -84,7 +84,7 @@ class Feed:
         """Where the data stands once this step is done, however far reading has run ahead."""
         position = self._settings() | {"step": step}
         if isinstance(self.data, Stream):
-            position |= {"plan": self._plan, "place": self._places[step] if step else None}
+            position |= {"plan": self._plan, "place": self._places.get(step)}
         return position
 
     def restore(self, position: Position) -> None:
@@ -103,6 +103,7 @@ class Feed:
         if isinstance(self.data, Dataset):
             return
         self._plan, self._places = position["plan"], {position["step"]: position["place"]}
+        _known_places.setdefault(self.data, {})[str(self._settings())] = self._plan, self._places
         if position["step"] and position["place"] is None:
             warn(
                 f"The {self.data.name} cannot resume exactly, since it cannot say where it was. It "

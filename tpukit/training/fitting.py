@@ -2,18 +2,22 @@
 
 import contextvars
 import numbers
+import os
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 from tpukit.data.adapt import Data, as_data, first_batch
 from tpukit.data.batch import narrow
 from tpukit.data.dataset import Dataset
+from tpukit.data.fingerprints import fingerprint
 from tpukit.errors import Error, check_choice, check_count, warn
 from tpukit.tasks import adapters
 from tpukit.tasks.task import Recipe, Task
+from tpukit.training import stored_model
 from tpukit.training.evaluation import Evaluator
 from tpukit.training.run import LATEST_TRAINER, Run
 from tpukit.training.schedule import make_schedule
@@ -40,6 +44,9 @@ def fit(
     validate_every: int | None = None,
     early_stopping: int | EarlyStopping | None = None,
     seed: int = 0,
+    directory: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    checkpoint_every: int | timedelta | None = None,
     background: bool = False,
 ) -> Run:
     """Train a model on every device of the runtime, and return the `Run`.
@@ -62,10 +69,14 @@ def fit(
         accumulate: Into how many parts to cut each batch, to use less memory for the same update.
         early_stopping: How many validations without a new best to allow, or an `EarlyStopping`.
         seed: Fixes the order of the data, and a Flax model's dropout.
+        directory: Where to keep checkpoints: a folder, a Drive mount, or a gs:// or s3:// URL.
+        resume: Go on with the run that the directory holds, if it holds one. `steps` and `epochs`
+            are the run's total, so a larger one extends a finished run.
+        checkpoint_every: A number of steps or a `timedelta`; five minutes by default.
         background: Return at once, and train in a thread; `run.wait()` waits for it. Colab does
             not draw a thread's updates, so there it warns and trains in the cell.
     """
-    run = Run(seed=seed)
+    run = Run(directory, resume=resume, seed=seed, checkpoint_every=checkpoint_every)
     recipe = make_recipe(
         optimizer=optimizer,
         learning_rate=learning_rate,
@@ -92,10 +103,15 @@ def fit(
     sample = narrow(first_batch(train, schedule.batch_size))
     engine = adapters.start(model, sample, recipe, runtime, pixels=train._pixels)
     # A part of a batch is what is known to fit in memory.
-    evaluator = Evaluator(engine, train, schedule.batch_size // accumulate, "y" in sample)
+    evaluator = Evaluator(
+        engine, train._learned(), schedule.batch_size // accumulate, "y" in sample
+    )
     evaluator.prepare(train)
     validation = None if validation is None else evaluator.prepare(validation)
-    trainer = Trainer(engine, evaluator, train, schedule, run.seed)
+    trainer = Trainer(engine, evaluator, train, schedule, run.seed, validation, contest)
+    if directory is not None:
+        trainer.facts = stored_model.describe(model, sample, recipe, evaluator)
+        trainer.facts |= {"loop": "fit", "data": fingerprint(train)}
 
     run._use(runtime)
     run._trainer = trainer
@@ -117,10 +133,10 @@ def fit(
     if background and runtime.platform.startswith("colab"):
         warn("Colab does not draw updates from a thread, so this run stays in its cell.")
     elif background:
-        _train_in_background(run, validation, contest)
+        _train_in_background(run)
         return run
     with run:
-        trainer.train(run, validation, contest)
+        trainer.train(run)
     return run
 
 
@@ -133,7 +149,7 @@ def make_recipe(**options: Any) -> Recipe:
     return replace(recipe, accumulate=check_count("accumulate", recipe.accumulate))
 
 
-def _train_in_background(run: Run, validation: Data | None, contest: Contest | None) -> None:
+def _train_in_background(run: Run) -> None:
     ended: Future[None] = Future()
     handed_over = threading.Event()
 
@@ -142,7 +158,7 @@ def _train_in_background(run: Run, validation: Data | None, contest: Contest | N
         try:
             with ExitStack() as stack:
                 stack.push(run)  # Its exit alone: the cell has entered it, and drawn its dashboard.
-                releases_memory(run._fitted("train").train)(run, validation, contest)
+                releases_memory(run._fitted("train").train)(run)
         except BaseException as error:
             ended.set_exception(error)
         else:

@@ -1,41 +1,188 @@
-"""What a hand-written loop needs from its framework."""
+"""The part of a `Run` that serves a hand-written loop: its batches, metrics and state."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tpukit.data.adapt import Data
-from tpukit.data.batch import Batch, scale_pixels
-from tpukit.profiling.compilation import compile_seconds
+from tpukit.data.batch import Batch, scale_pixels, signature
+from tpukit.data.fingerprints import fingerprint
+from tpukit.data.prefetch import prefetch
+from tpukit.errors import Error, warn
 from tpukit.runtime import Runtime
+from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.snapshots import to_host
+from tpukit.training import course, matching
 from tpukit.training.feed import Feed
-from tpukit.training.progress import Clock
 from tpukit.training.schedule import Schedule
 
+if TYPE_CHECKING:
+    from tpukit.training.run import Run
+    from tpukit.training.saver import Capture
 
-def batches(
-    data: Data, schedule: Schedule, seed: int, before: int, runtime: Runtime
-) -> Iterator[Batch]:
-    """The batches that `fit` would train on: JAX arrays on the mesh, or NumPy for TensorFlow."""
+
+class OwnLoop:
+    """A resumed program runs from its top, so its earlier calls of `batches` come again."""
+
+    def __init__(self) -> None:
+        self.open_step: int | None = None
+        """The step whose batch `batches` has handed out."""
+        self.has_just_recorded = False
+        """Whether no step has begun since `batches`'s last one was recorded with its state."""
+        self.state_step = 0
+        self._unrestored: Checkpoint | None = None
+        self._resumed: Checkpoint | None = None
+        self._starts: list[int] = []
+        """The step at which each call of `batches` began."""
+        self._calls = 0
+        self._feed: Feed | None = None
+        self._fingerprint: dict[str, Any] = {}
+
+    def resume(self, run: "Run", checkpoint: Checkpoint) -> None:
+        if checkpoint.facts["loop"] != "own":
+            raise matching.mismatch(checkpoint, "was trained by tk.fit, and this is your own loop")
+        matching.check_settings(checkpoint, run.settings)
+        self._unrestored = self._resumed = checkpoint
+        self._starts, self.state_step = list(checkpoint.facts["starts"]), checkpoint.step
+
+    def restore(self, run: "Run", state: Any, runtime: Runtime | None) -> Any:
+        if run._keeper is None or runtime is None:
+            return state
+        from tpukit.training import own_state
+
+        if self._resumed is None:
+            own_state.arrays_of(state)  # What cannot be saved is refused now.
+            return state
+        if run.step != self._resumed.step:
+            raise Error("Steps were taken since the checkpoint. Call restore before the loop.")
+        state = own_state.restore(self._resumed, state, runtime)
+        self._unrestored = None
+        return state
+
+    def _check_restored(self) -> None:
+        if self._unrestored is not None:
+            raise Error(
+                f"This run goes on from step {self._unrestored.step:,}, and its state is still on "
+                "the disk. Before the loop, call: state = run.restore(state)"
+            )
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the program has yet to reach the call of `batches` that it was saved in."""
+        return self._calls < len(self._starts)
+
+    def batches(
+        self, run: "Run", data: Data, schedule: Schedule, runtime: Runtime, *, more: bool
+    ) -> Iterator[Batch]:
+        """With `more`, the schedule's steps come after those of the calls before."""
+        self._check_restored()
+        again = self.replaying
+        self._starts += [] if again else [run.step]
+        start, self._calls = self._starts[self._calls], self._calls + 1
+        if self.replaying:
+            return iter(())
+        if more and self._calls > 1:
+            schedule = replace(schedule, total_steps=start + schedule.total_steps)
+        elif schedule.total_steps < run.step + (not again):
+            warn(
+                f"steps={schedule.total_steps} is the run's total, and {run.step} are done. "
+                "No batch is left."
+            )
+        run.settings |= {"batch_size": schedule.batch_size, "steps": schedule.total_steps}
+        self._feed, place = _feed(data, schedule.batch_size, run.seed, runtime)
+        if run._keeper is not None:
+            self._fingerprint = fingerprint(data)
+            run.settings["examples"] = schedule.examples
+        if again and self._resumed is not None:
+            matching.check_settings(self._resumed, run.settings)
+            matching.check_data(self._resumed, self._fingerprint)
+            self._feed.restore(self._resumed.position(run._peers.host))
+        return self._hand_out(run, map(place, self._feed.batches(run.step, schedule.total_steps)))
+
+    def _hand_out(self, run: "Run", batches: Iterator[Batch]) -> Iterator[Batch]:
+        with closing(prefetch(batches)) as ahead:
+            try:
+                for batch in run._waiting_for(ahead):
+                    self.open_step = step = run.step + 1
+                    run._shapes.note(signature(batch), step)
+                    # From here to `record`, the user's step may own the only copy of the state.
+                    run._interrupts.hold()
+                    self.has_just_recorded = False
+                    yield batch
+                    run.step = step
+                    run._interrupts.release()
+                    course.tick(run)
+                    course.between_steps(run, step)  # Only now is all of its history there.
+            finally:
+                self.open_step = None
+
+    def record(self, run: "Run", metrics: Mapping[str, Any], state: Any) -> None:
+        self._check_restored()
+        names = metrics if isinstance(metrics, Mapping) else ()
+        validates = bool(names) and all(str(name).startswith("val_") for name in names)
+        if validates and self._resumed is not None and run.step == self._resumed.step:
+            if self.replaying:
+                return
+            known = run._history.has
+            again = self.open_step is None
+            metrics = {k: v for k, v in metrics.items() if not (again and known(k, run.step))}
+        step = self.open_step or run.step + (not validates)
+        run._recorder.add(step, metrics)
+        run.step = step
+        if state is not None:
+            run.model, self.state_step = state, step
+            self.has_just_recorded = self.open_step is not None
+        run._interrupts.release()
+        run._recorder.settle()
+        course.tick(run)
+        if self.open_step is None and run._keeper is not None:
+            course.between_steps(run, step)
+
+    def settle(self, run: "Run", leave: int) -> None:
+        run._recorder.settle(leave=leave)
+
+    def can_capture(self, run: "Run") -> bool:
+        return self.state_step == run.step and run.model is not None and not self.replaying
+
+    def capture(self, run: "Run") -> "Capture":
+        from tpukit.training import own_state
+        from tpukit.training.saver import Capture
+
+        arrays = own_state.arrays_of(run.model)
+        if any(map(own_state.is_gone, arrays.values())):
+            raise Error(
+                "The state that was recorded last has since been donated to another step. Pass "
+                "state= to run.record after the last step of each batch."
+            )
+        facts = {"loop": "own", "starts": list(self._starts), "data": self._fingerprint}
+        position = self._feed and self._feed.position(run.step)
+        return Capture({"state": to_host(arrays, run._peers.host)}, position, facts, unchecked=True)
+
+    def warn_of_loose_ends(self, run: "Run") -> None:
+        if self.replaying and self._calls:
+            warn(
+                f"The run was saved in call {len(self._starts)} of run.batches, and this program "
+                f"made {self._calls}. Make every call again: those that are done give no batch."
+            )
+        elif self.state_step != run.step:
+            warn(
+                f"Step {run.step:,} could not be saved, since its state was not recorded. Pass "
+                "state= to run.record at every step."
+            )
+
+
+def _feed(data: Data, size: int, seed: int, runtime: Runtime) -> tuple[Feed, Any]:
+    """The batches that `fit` would train on, and what puts each on the mesh, if there is one."""
     from tpukit.tasks.placement import Placement
 
-    size = schedule.batch_size
     placement = None if runtime.mesh is None else Placement(runtime.mesh)
     rows = placement.local_rows(size) if placement else np.arange(size)
-    feed = Feed.on(runtime, data, size, seed, rows)  # Hosts agree here, and not in another thread.
 
-    def placed(batch: Batch) -> Batch:
+    def place(batch: Batch) -> Batch:
         batch = scale_pixels(batch) if data._pixels else batch
         return placement.put_local_rows(batch, size, axis=0) if placement else batch
 
-    return map(placed, feed.batches(before, schedule.total_steps))
-
-
-@contextmanager
-def timing_compilation(clock: Clock) -> Iterator[None]:
-    before = compile_seconds()
-    try:
-        yield
-    finally:
-        clock.add("compile", compile_seconds() - before)
+    return Feed.on(runtime, data, size, seed, rows), place  # Hosts agree here, not in a thread.

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -67,6 +68,44 @@ class History:
             name: list(zip(self.series[name].steps, self.series[name].values, strict=True))
             for name in (*self.names(), *self.series.keys() & {RATE_SCALE})
         }
+
+    def copy(self) -> "History":
+        twin = History()
+        for name, series in self.series.items():
+            twin.add(name, series.steps, series.values)
+        return twin
+
+    def has(self, name: str, step: int) -> bool:
+        """Whether this metric's last value is of this step."""
+        return [at for at, _ in self.last(name, 1)] == [step]
+
+    def to_parquet(self) -> bytes:
+        """A row for each value."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        each = list(self.series.values())
+        codes = np.repeat(np.arange(len(each), dtype=np.int32), [len(one.steps) for one in each])
+        table = {
+            "metric": pa.DictionaryArray.from_arrays(codes, pa.array(self.series, pa.string())),
+            "step": np.concatenate([np.zeros(0, np.int64), *(one.steps for one in each)]),
+            "value": np.concatenate([np.zeros(0), *(one.values for one in each)]),
+        }
+        pq.write_table(pa.table(table), stored := pa.BufferOutputStream())
+        return bytes(stored.getvalue())
+
+    def read_parquet(self, path: Path) -> None:
+        """Take a file's values in place of these."""
+        import pyarrow.compute as pc
+        import pyarrow.parquet as pq
+
+        with pq.ParquetFile(path) as file:
+            table = file.read()
+        metrics = table["metric"].cast("string")
+        self.series = {}
+        for name in metrics.unique().to_pylist():
+            rows = table.filter(pc.equal(metrics, name))
+            self.add(name, rows["step"].to_numpy().tolist(), rows["value"].to_numpy().tolist())
 
     def last(self, name: str, count: int) -> tuple[tuple[int, float], ...]:
         series = self.series.get(name) or Series()

@@ -1,10 +1,11 @@
 """A run's clock, and the plain record of it that dashboards draw."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 from tpukit.display import Card, format_number, format_seconds
@@ -20,6 +21,7 @@ class Clock:
         self._started = time.perf_counter()
         self._stopped: float | None = None
         self._aside_since: float | None = None
+        self._under_way: tuple[str, float] | None = None
 
     def stop(self) -> None:
         self._stopped = time.perf_counter()
@@ -42,11 +44,20 @@ class Clock:
             return
         started = time.perf_counter()
         self._aside_since = None if cause == "input" else started
+        self._under_way = cause, started
         try:
             yield
         finally:
+            self._under_way = None
             self.add(cause, time.perf_counter() - started)
             self._aside_since = None
+
+    def split(self) -> dict[str, float]:
+        """All the time so far, each second under one cause. Any thread may ask."""
+        seconds = defaultdict(float, self.seconds.copy())
+        if (under_way := self._under_way) is not None and self._stopped is None:
+            seconds[under_way[0]] += time.perf_counter() - under_way[1]
+        return dict(seconds) | {"training": max(0.0, self.elapsed - sum(seconds.values()))}
 
     def add(self, cause: str, seconds: float) -> None:
         if self._stopped is None:
@@ -75,11 +86,29 @@ class Progress:
     memory: Usage | None = None
     recompilations: int = 0
     saved: tuple[int, str] | None = None
-    """The step and the path of the weights that were last written."""
+    """The step and the path of the checkpoint or weights that were last written."""
     cost_usd: float | None = None
     rate_changes: tuple[tuple[int, float], ...] = ()
     """The last few changes of the learning-rate scale, each with the first step that had it."""
     error: str | None = None
+    resumed_step: int = 0
+    """The step that this process started from."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Progress":
+        """Fields that a later release has added are left out."""
+        given = {k: v for k, v in json.loads(text).items() if k in cls.__dataclass_fields__}
+        given["curves"] = {
+            name: Curve(tuple(curve["steps"]), tuple(curve["values"]))
+            for name, curve in given["curves"].items()
+        }
+        given["memory"] = given["memory"] and Usage(**given["memory"])
+        given["saved"] = given["saved"] and tuple(given["saved"])
+        given["rate_changes"] = tuple(map(tuple, given["rate_changes"]))
+        return cls(**given)
 
     def card(self) -> Card:
         total = f" of {self.total_steps:,}" if self.total_steps else ""
@@ -97,6 +126,8 @@ class Progress:
             rows.append(("Learning rate", f"× {scale:g} from step {step:,}"))
         if self.best_step is not None:
             rows.append(("Weights", f"the best, from step {self.best_step:,}"))
+        if self.resumed_step:
+            rows.append(("Resumed", f"from step {self.resumed_step:,}"))
         if self.saved:
             rows.append(("Saved", self.saved[1]))
         if self.error:

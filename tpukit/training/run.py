@@ -4,34 +4,36 @@ import math
 import numbers
 import os
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import closing
-from dataclasses import replace
+from datetime import timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from tpukit import display
 from tpukit.data.adapt import as_data
-from tpukit.data.batch import Batch, signature
-from tpukit.data.prefetch import prefetch
+from tpukit.data.batch import Batch
+from tpukit.data.files import is_url
 from tpukit.display import Card, Displayable
-from tpukit.errors import Error, check_count, warn
-from tpukit.profiling.profile import Profile
+from tpukit.errors import Error, check_count
+from tpukit.profiling import Profile
+from tpukit.profiling.compilation import CompileWatch
 from tpukit.runtime import Runtime, live_runtime
 from tpukit.runtime.usage import usd_per_hour
-from tpukit.training import hand_loop
+from tpukit.training import course, tables
 from tpukit.training.controls import Controls
-from tpukit.training.evaluation import Evaluation
+from tpukit.training.evaluation import Evaluation, Evaluator
 from tpukit.training.export import write_model
 from tpukit.training.feed import ShapeWatch
+from tpukit.training.goodput import Goodput, goodput_of
+from tpukit.training.hand_loop import OwnLoop
 from tpukit.training.history import RATE_SCALE, History
 from tpukit.training.interrupts import Interrupts
+from tpukit.training.keeper import Keeper
+from tpukit.training.peers import Peers
 from tpukit.training.profiling import profile_run
 from tpukit.training.progress import Clock, Progress
 from tpukit.training.recorder import Recorder
@@ -51,10 +53,15 @@ LATEST_TRAINER: dict[int, int] = {}
 class Run(Displayable):
     """A training run. `fit` returns one; a loop of your own opens one with `with`.
 
+    Args:
+        directory: Where to keep checkpoints: a folder, a Drive mount, or a gs:// or s3:// URL.
+        resume: Go on with the run that the directory holds, if it holds one.
+        checkpoint_every: A number of steps or a `timedelta`; five minutes by default.
+
     Attributes:
         step: How many steps are done.
         status: "new", "running" or "paused"; then "finished", "stopped", "stopped early",
-            "interrupted" or "failed".
+            "interrupted", "preempted" or "failed". An opened run may also be "killed".
         model: The trained model; in a loop of your own, the last state that was recorded.
         best_step: With early stopping, the step whose weights the model holds.
         settings: What the run was asked to do, and what "auto" became.
@@ -63,7 +70,19 @@ class Run(Displayable):
     unfinished: ClassVar["Run | None"] = None
     """The run that an interrupt or an error last ended, until another starts."""
 
-    def __init__(self, *, seed: int = 0) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        resume: bool = False,
+        seed: int = 0,
+        checkpoint_every: int | timedelta | None = None,
+    ) -> None:
+        if directory is None and (resume or checkpoint_every is not None):
+            option = "resume" if resume else "checkpoint_every"
+            raise Error(f'{option}= needs a place for checkpoints. Add directory="runs/name".')
+        self._keeper = None if directory is None else Keeper(directory, resume, checkpoint_every)
+        self.directory = self._keeper.store.location if self._keeper else None
         self.seed = check_count("seed", seed, minimum=0)
         if self.seed >= 2**32:
             raise Error(f"seed={seed} does not fit 32 bits. Choose a smaller one.")
@@ -72,8 +91,8 @@ class Run(Displayable):
         self.model: Any = None
         self.best_step: int | None = None
         self.settings: dict[str, Any] = {"seed": self.seed}
-        self._wanted_scale = self._scale = 1.0
-        self._scale_is_read = False
+        self._wanted_scale = self._agreed_scale = self._scale = 1.0
+        self._scale_is_read = self._stop_is_agreed = False
         self._saved: tuple[int, str] | None = None
         self._usd_per_hour: float | None = None
         self._error: str | None = None
@@ -88,8 +107,29 @@ class Run(Displayable):
         self._watching = Watching(lambda: None)
         self._ended: futures.Future[None] | None = None
         """Of a run in the background."""
-        self._open_step: int | None = None
-        """The step whose batch `batches` has handed out."""
+        self._own_loop = OwnLoop()
+        self._peers = Peers()
+        self._compiles: CompileWatch | None = None
+
+    @staticmethod
+    def open(
+        directory: str | os.PathLike[str],
+        *,
+        model: Any = None,
+        loss: Any = None,
+        step: int | None = None,
+    ) -> "Run":
+        """A stored run, ended or still training elsewhere. No stored code is executed.
+
+        Args:
+            model: For a class of your own, an instance or a factory to put the weights in; for a
+                loop of your own, the state that it started with.
+            loss: A Flax loss of your own, if you want to `evaluate`.
+            step: One of the checkpoints that were kept, in place of the run's result.
+        """
+        from tpukit.training.stored_run import StoredRun
+
+        return StoredRun(directory, model, loss, step)
 
     @property
     def history(self) -> dict[str, list[tuple[int, float]]]:
@@ -102,6 +142,12 @@ class Run(Displayable):
     def _steps_here(self) -> int:
         """Those that this process took, and its clock has timed."""
         return self.step - self._first_step
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The name that each of the model's outputs stands for, if it was trained on classes."""
+        names = self._trainer and self._trainer.evaluator.learned["classes"]
+        return tuple(names) if names else None
 
     @property
     def precision(self) -> str | None:
@@ -128,10 +174,11 @@ class Run(Displayable):
     @property
     def stopping(self) -> bool:
         """Whether `stop` was called. `batches` then ends; a loop without it should check this."""
-        return self._controls.stopping
+        return self._controls.stopping if self._peers.count == 1 else self._stop_is_agreed
 
     def pause(self) -> None:
         """Halt after the steps under way, until `resume` or `stop`."""
+        self._steer()
         self._controls.paused = True
 
     def resume(self) -> None:
@@ -139,6 +186,7 @@ class Run(Displayable):
 
     def stop(self) -> None:
         """End normally after the steps under way."""
+        self._steer()
         self._controls.stopping = True
 
     def wait(self) -> "Run":
@@ -150,40 +198,27 @@ class Run(Displayable):
         return self
 
     def __enter__(self) -> "Run":
+        self._steer()
         if self.status != "new":
             raise Error(f"This run is {self.status}. Make a new tk.Run() to train again.")
-        display.mode()  # A mistyped setting is an error, unlike a failure to draw.
         Run.unfinished = None
-        self.status, self._clock = "running", Clock()
-        self._controls.open(threading.get_ident())
-        with self._clock.timing("setup"):
-            self._watching = Watching(lambda: display.load_views().watch(self))
+        course.begin(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            self._recorder.settle(leave=0)
-        except Exception as late:
-            if error is None:  # Otherwise the error that ended the loop is the one to see.
-                self._end(late)
-                raise
-        self._end(error)
+        course.end(self, error)
 
-    def _end(self, error: BaseException | None) -> None:
-        self._clock.stop()
-        if isinstance(error, KeyboardInterrupt):
-            self.status, Run.unfinished = "interrupted", self
-        elif error is not None:
-            self.status, Run.unfinished = "failed", self
-            self._error = f"{type(error).__name__}: {error}"[:400]
-        elif self.status != "stopped early":
-            cut_short = self.stopping and self.step != self.settings.get("steps")
-            self.status = "stopped" if cut_short else "finished"
-        try:
-            self._controls.close()
-            self._watching.close(self)
-        finally:
-            self._interrupts.release()
+    def restore(self, state: T) -> T:
+        """The last checkpoint's state, in the form of this one; in a new run, this one itself.
+
+        NNX, Keras and TensorFlow objects in it are given their values in place.
+        """
+        self._check_running("restore")
+        with self._clock.timing("saving"):
+            self.model = self._own_loop.restore(self, state, self._runtime)
+        if self._compiles is not None:
+            self._compiles.skip()
+        return self.model
 
     def batches(
         self,
@@ -205,58 +240,28 @@ class Run(Displayable):
         schedule = make_schedule(
             data, batch_size=batch_size, epochs=epochs, steps=steps, replicas=runtime.replicas
         )
-        if steps is None and "steps" in self.settings:
-            schedule = replace(schedule, total_steps=self.step + schedule.total_steps)
-        elif schedule.total_steps <= self.step:
-            warn(f"steps={steps} is the run's total, and {self.step} are done. No batch is left.")
-        self.settings |= {"batch_size": schedule.batch_size, "steps": schedule.total_steps}
-        return self._hand_out(hand_loop.batches(data, schedule, self.seed, self.step, runtime))
-
-    def _hand_out(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        with closing(prefetch(batches)) as ahead:
-            try:
-                for batch in self._waiting_for(ahead):
-                    self._open_step = step = self.step + 1
-                    self._shapes.note(signature(batch), step)
-                    # From here to `record`, the user's step may own the only copy of the state.
-                    self._interrupts.hold()
-                    with hand_loop.timing_compilation(self._clock):
-                        yield batch
-                    self.step = step
-                    self._interrupts.release()
-                    self._tick()
-            finally:
-                self._open_step = None
+        return self._own_loop.batches(self, data, schedule, runtime, more=steps is None)
 
     def record(self, metrics: Mapping[str, Any], *, state: Any = None) -> None:
         """Note a step's scalar metrics, without waiting for the device.
 
         Outside `batches`, each call is a step, unless all its names start with "val_". If a loss
-        is not finite, this or a later call raises. An interrupt during the step is raised here,
-        when `state` is whole.
+        is not finite, this or a later call raises. `state` is what checkpoints save, and an
+        interrupt is held back until it is whole.
         """
         self._check_running("record")
-        names = metrics if isinstance(metrics, Mapping) else ()
-        validates = bool(names) and all(str(name).startswith("val_") for name in names)
-        step = self._open_step or self.step + (not validates)
-        self._recorder.add(step, metrics)
-        self.step = step
-        if state is not None:
-            self.model = state
-        self._interrupts.release()
-        self._recorder.settle()
-        self._tick()
+        self._own_loop.record(self, metrics, state)
 
     @releases_memory
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Evaluation:
         """Score this run's weights on every example, exactly once."""
-        evaluator = self._fitted("evaluate").evaluator
+        evaluator = self._evaluator("evaluate")
         return self._controls.call(partial(evaluator.evaluate, data, batch_size))
 
     @releases_memory
     def predict(self, data: Any, *, batch_size: int | None = None) -> Any:
         """The model's raw outputs as NumPy arrays, one row an example, in order."""
-        evaluator = self._fitted("predict").evaluator
+        evaluator = self._evaluator("predict")
         return self._controls.call(partial(evaluator.predict, data, batch_size))
 
     @releases_memory
@@ -269,15 +274,21 @@ class Run(Displayable):
         """
         return self._controls.call(partial(profile_run, self, step, args))
 
-    def save(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Write the weights as they are now, and give the file's path.
+    def save(self, path: str | os.PathLike[str] | None = None) -> Path | str:
+        """Save the run as it is now, and give the path or URL of what was written.
 
-        A Keras model becomes a `.keras` file, and anything else a `.safetensors` file. Without a
-        path, it goes into a new folder under `runs`.
+        While it trains with a directory, and without `path`, that is a checkpoint. Otherwise it is
+        the weights: a `.keras` file for a Keras model, and a `.safetensors` file for any other,
+        by default in the run's directory or in a new folder under `runs`.
         """
         return self._controls.call(partial(self._save, path))
 
-    def _save(self, path: str | os.PathLike[str] | None) -> Path:
+    def _save(self, path: str | os.PathLike[str] | None) -> Path | str:
+        if path is None and self._keeper is not None and self.status in _LIVE:
+            written = self._keeper.save_now(self)
+            return Path(written) if self._keeper.store.local else written
+        if path is not None and is_url(str(path)):
+            raise Error(f"Weights are written to a local file, not to {path}. Copy it from there.")
         model = self.model
         if self._trainer is not None and self.status in _LIVE:
             model = self._trainer.current_model()
@@ -287,13 +298,30 @@ class Run(Displayable):
             raise Error("This run has no state to save. Pass state= to run.record.")
         step = self.best_step or self.step
         target = self._folder / f"step-{step}" if path is None else Path(path)
-        written = write_model(model, target.expanduser(), named=path is not None)
-        self._saved = step, str(written)
-        return written
+        file = write_model(model, target.expanduser(), named=path is not None)
+        if self.directory is None:
+            self._saved = step, str(file)
+        return file
 
     @cached_property
     def _folder(self) -> Path:
+        if self.directory is not None and not is_url(self.directory):
+            return Path(self.directory)
         return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+    def to_dataframe(self) -> Any:
+        """The history as a pandas DataFrame, with a row a step and a column a metric."""
+        return tables.to_dataframe(self.history)
+
+    def to_tensorboard(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the history as TensorBoard scalars, for `tensorboard --logdir folder`."""
+        return tables.write_events(self.history, Path(folder).expanduser())
+
+    def goodput(self) -> Goodput:
+        """How the wall time divides, over all the processes that have trained this run."""
+        if self._keeper is not None:
+            return goodput_of(self._keeper.attempts(self))
+        return goodput_of([{"seconds": self._clock.split(), "inherited_seconds": {}}])
 
     def progress(self) -> Progress:
         """The run at this moment, as its dashboard shows it."""
@@ -306,8 +334,12 @@ class Run(Displayable):
         return f"<Run {self.status} at step {self.step:,}>"
 
     def _check_running(self, method: str) -> None:
+        self._steer()
         if self.status not in _LIVE:
             raise Error(f"This run is {self.status}. Call {method} inside `with tk.Run() as run:`.")
+
+    def _evaluator(self, method: str) -> Evaluator:
+        return self._fitted(method).evaluator
 
     def _fitted(self, method: str) -> "Trainer":
         if self._trainer is not None:
@@ -337,29 +369,22 @@ class Run(Displayable):
         self.step += len(table)
 
     def _use(self, runtime: Runtime) -> Runtime:
+        if self._runtime is None:
+            self._peers = Peers(runtime)
         self._runtime, self._usd_per_hour = runtime, usd_per_hour(runtime)
         return runtime
 
     def _scale_for(self, step: int) -> float:
         """The learning-rate scale for this step and those after it."""
-        if (wanted := self._wanted_scale) != self._scale:
+        agreed = self._trainer is not None and self._peers.count > 1
+        if (wanted := self._agreed_scale if agreed else self._wanted_scale) != self._scale:
             self._scale = wanted
             self._history.add(RATE_SCALE, [step], [wanted])
         return wanted
 
-    def _tick(self) -> None:
-        """Between steps: draw, take in clicks, and halt if anyone has asked."""
-        self._watching.tick(self)
-        if not self._controls.wanted:
-            return
-        self._recorder.settle(leave=0)
-        if self._trainer is not None:
-            self._trainer.settle(self, 0)
-        with self._clock.timing("halted"):
-            while self._controls.wanted:
-                self._controls.serve()
-                if self._controls.wanted:
-                    self.status = "paused"
-                    time.sleep(0.02)
-                    self._watching.tick(self)
-        self.status = "running"
+    def _steer(self) -> None:
+        """Raises if this run cannot be steered from here."""
+
+    @property
+    def _loop(self) -> "Trainer | OwnLoop":
+        return self._trainer or self._own_loop

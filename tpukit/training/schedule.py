@@ -19,6 +19,9 @@ class Schedule:
     examples: int | None
     validate_every: int | None = None
 
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and self.next_validation(step - 1) == step
+
     def next_validation(self, step: int) -> int:
         """The first step after this one that ends an epoch, an interval, or the run."""
         if self.validate_every is not None:

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tpukit.data.adapt import Data
+from tpukit.data.batch import Batch
 from tpukit.data.prefetch import prefetch
 from tpukit.errors import Error
+from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.records import Record
+from tpukit.storage.snapshots import Snapshot, to_host
 from tpukit.tasks.engine import Engine, Outcome, is_loss
+from tpukit.training import course, fit_checkpoints
 from tpukit.training.blocks import Block, Blocks
 from tpukit.training.evaluation import Evaluator
 from tpukit.training.schedule import Schedule
@@ -18,34 +23,46 @@ from tpukit.training.stopping import Contest
 
 if TYPE_CHECKING:
     from tpukit.training.run import Run
+    from tpukit.training.saver import Capture
 
 _BLOCKS_IN_FLIGHT = 2  # The device always has its next block, so reading results never idles it.
 
 
+class _Leaving(Exception):
+    """Cuts a validation short, since a notice gives only seconds. It is done again on resuming."""
+
+
 class Trainer:
     def __init__(
-        self, engine: Engine, evaluator: Evaluator, data: Data, schedule: Schedule, seed: int
+        self,
+        engine: Engine,
+        evaluator: Evaluator,
+        data: Data,
+        schedule: Schedule,
+        seed: int,
+        validation: Data | None = None,
+        contest: Contest | None = None,
     ) -> None:
         self.engine, self.evaluator, self.schedule = engine, evaluator, schedule
         self.blocks = Blocks(engine, data, schedule, seed, evaluator.check)
+        self.validation, self.contest = validation, contest
+        self.validated_step = 0
+        self.best: Snapshot | None = None
+        """The state at the contest's best step."""
+        self.facts: Record = {}
+        """What every checkpoint says of the model and the data."""
         self._pending: deque[tuple[Block, Outcome, float]] = deque()
-        self._best: tuple[int, Any] | None = None
-        self._training = False
+        self._training = self._can_save = False
 
-    def train(self, run: "Run", validation: Data | None, contest: Contest | None) -> None:
+    def train(self, run: "Run") -> None:
         """Train to the end. On every way out, the model has the last weights, or the best."""
         try:
-            self._training = True
-            with run._clock.timing("setup"):
-                self.blocks.keep()
-            with closing(prefetch(self.blocks.after(run.step, validation is not None))) as blocks:
-                for block in run._waiting_for(blocks):
-                    self._start(run, block)
-                    due = block.last_step == self.schedule.next_validation(block.before)
-                    if due and validation is not None and self._validate(run, validation, contest):
-                        run.status = "stopped early"
-                        break
+            self._training = self._can_save = True
+            self._take_steps(run)
             self.settle(run, 0)
+            if run._keeper is not None:
+                run._keeper.save(run)  # The last weights, from which a longer run would go on.
+            self._can_save = False
             with run._clock.timing("setup"), run._interrupts:
                 self._restore_best(run)
                 self.engine.finalize()
@@ -56,33 +73,71 @@ class Trainer:
             with run._clock.timing("setup"), run._interrupts:
                 run.model = self.engine.export()
         finally:
-            self._best, self._training = None, False
+            self.best, self.validation, self._training, self._can_save = None, None, False, False
             self._pending.clear()
             self.engine.keep(None)
 
+    def _take_steps(self, run: "Run") -> None:
+        if self._stops_early(run, run.step):
+            return
+        with run._clock.timing("setup"):
+            self.blocks.keep()
+        every = run._keeper.every_steps if run._keeper else None
+        coming = self.blocks.after(run.step, self.validation is not None, every)
+        with closing(prefetch(coming)) as blocks:
+            for block in run._waiting_for(blocks):
+                self._start(run, block)
+                if self._stops_early(run, block.last_step):
+                    return
+                course.between_steps(run, block.last_step)
+
+    def resume(self, run: "Run", checkpoint: Checkpoint) -> None:
+        fit_checkpoints.resume(self, run, checkpoint)
+
+    def can_capture(self, run: "Run") -> bool:
+        return self._can_save
+
+    def capture(self, run: "Run") -> "Capture":
+        return fit_checkpoints.capture(self, run)
+
     def _restore_best(self, run: "Run") -> None:
-        if self._best is not None:
-            run.best_step, snapshot = self._best
-            self.engine.restore(snapshot)
+        if self.best is not None and self.contest is not None:
+            run.best_step = self.contest.best_step
+            self.engine.restore(self.best)
 
     def _salvage(self, run: "Run", error: BaseException) -> None:
         with run._interrupts:
             try:
                 try:
                     self.settle(run, 0)
+                    self._save_if_whole(run)
                 except Error as earlier:
-                    error.add_note(f"Before this: {earlier}")
+                    error.add_note(f"Also: {earlier}")
                 except Exception:
-                    if self._best is None:  # Otherwise the best weights are safe on the host.
+                    if self.best is None:  # Otherwise the best weights are safe on the host.
                         raise
                 self._restore_best(run)
                 if run.best_step is not None:
                     error.add_note(f"Early stopping then restored step {run.best_step}, the best.")
                 run.model = self.engine.export()
             except Exception:
+                self._pending.clear()
+                if fit_checkpoints.recover(self, run):
+                    error.add_note(
+                        f"The device's state was lost. The model has step {run.step:,}, from the "
+                        "last checkpoint."
+                    )
+                    return
                 run._trainer = None
                 kept = "" if run.model is None else " The model has those that it started with."
                 error.add_note(f"The weights in training were lost with the device's state.{kept}")
+
+    def _save_if_whole(self, run: "Run") -> None:
+        """One host of several cannot: the others are at other steps, or gone."""
+        if (keeper := run._keeper) is None or run._peers.count > 1 or run._interrupts.forced:
+            return
+        if keeper.saver.failure is None and run._steps_here:
+            keeper.save(run, wait=True)
 
     def _start(self, run: "Run", block: Block) -> None:
         if block.signature not in run._shapes.seen:
@@ -95,7 +150,7 @@ class Trainer:
             outcome = self.engine.train(block.staged, block.before, range(block.count), scale)
             self._pending.append((block, outcome, scale))
             self.settle(run, _BLOCKS_IN_FLIGHT)
-        run._tick()
+        course.tick(run)
 
     def settle(self, run: "Run", leave: int) -> None:
         """Wait for all blocks but the last few, and record them."""
@@ -108,6 +163,7 @@ class Trainer:
                     run._add_steps(outcome.names, np.asarray(outcome.table)[: block.count])
                 else:
                     self._pending.clear()
+                    self._can_save = False  # The steps just before it are no place to go on from.
                     raise self._find_bad_step(run, block, scale)
 
     def _find_bad_step(self, run: "Run", block: Block, scale: float) -> Error:
@@ -137,17 +193,36 @@ class Trainer:
             "log(0), division by 0 and labels that no output stands for."
         )
 
-    def _validate(self, run: "Run", validation: Data, contest: Contest | None) -> bool:
-        """Whether to stop."""
+    def _stops_early(self, run: "Run", step: int) -> bool:
+        """Validates first, if this step is due for it."""
+        due = self.validation is not None and self.schedule.validates_at(step)
+        while due and self.validated_step < step:
+            try:
+                self._validate(run)
+            except _Leaving:
+                course.between_steps(run, step)
+        if self.contest is not None and self.contest.over and step < self.schedule.total_steps:
+            run.status = "stopped early"
+        return run.status == "stopped early"
+
+    def _validate(self, run: "Run") -> None:
+        def unless_leaving(batch: Batch) -> Batch:
+            if run._peers.count == 1 and run._controls.leaving():
+                raise _Leaving
+            return batch
+
+        assert self.validation is not None
         self.settle(run, 0)
         with run._clock.timing("validation"):
-            metrics = self.evaluator.validate(validation)
-            for name, value in metrics.items():
-                run._history.add(f"val_{name}", [run.step], [value])
-            if contest is not None and contest.enter(run.step, metrics):
-                self._best = run.step, self.engine.snapshot()
-        run._tick()
-        return contest is not None and contest.over and run.step < self.schedule.total_steps
+            metrics = self.evaluator.validate(self.validation, unless_leaving)
+            metrics = run._peers.first(metrics)  # A last bit's difference must not split the hosts.
+            with run._interrupts:
+                if self.contest is not None and self.contest.enter(run.step, metrics):
+                    self.best = to_host(self.engine.arrays(), run._peers.host)
+                for name, value in metrics.items():
+                    run._history.add(f"val_{name}", [run.step], [value])
+                self.validated_step = run.step
+        course.tick(run)
 
     @contextmanager
     def with_data(self) -> Iterator[None]:

@@ -1,7 +1,10 @@
 """Telling a run's watcher what is going on: seldom, and never at the run's expense."""
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpukit.errors import warn
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.1
 UPDATE_SECONDS = 0.4
+PUBLISH_SECONDS = 1.0
 
 
 class Watching:
@@ -24,9 +28,12 @@ class Watching:
         self._next_poll = self._next_update = 0.0
         self._try(lambda: setattr(self, "_watcher", make()))
         self._made = self._watcher
+        self._next_publishing = 0.0
 
     def tick(self, run: "Run") -> None:
-        now = time.monotonic()
+        if (now := time.monotonic()) >= self._next_publishing:
+            self._next_publishing = now + PUBLISH_SECONDS
+            publish(run)
         if (watcher := self._watcher) is None or now < min(self._next_poll, self._next_update):
             return
         self._next_poll = now + POLL_SECONDS
@@ -34,7 +41,7 @@ class Watching:
             self.poll()
             if self._watcher and now >= self._next_update:
                 self._next_update = now + UPDATE_SECONDS
-                self._try(lambda: watcher.update(describe(run)))
+                self._try(lambda: watcher.update(run.progress()))
         if self._watcher is None:
             run.resume()  # The button for that has gone.
 
@@ -44,7 +51,7 @@ class Watching:
 
     def close(self, run: "Run") -> None:
         if (watcher := self._made) is not None:
-            self._try(lambda: watcher.finish(describe(run)))
+            self._try(lambda: watcher.finish(run.progress()))
         self._watcher = self._made = None
 
     def _try(self, action: Callable[[], None]) -> None:
@@ -55,14 +62,28 @@ class Watching:
             warn(f"The dashboard failed, and the run goes on without it: {error!r}")
 
 
+def publish(run: "Run") -> None:
+    """For other processes: in the run's directory, and in the file that `launch` names."""
+    path = os.environ.get("TPUKIT_PROGRESS_FILE")
+    if not path and run._keeper is None:
+        return
+    progress = describe(run)
+    if run._keeper is not None:
+        run._keeper.progress = progress
+    if path:
+        with suppress(OSError):  # A picture is not worth a run.
+            (new := Path(f"{path}.{os.getpid()}")).write_text(progress.to_json())
+            new.replace(path)
+
+
 def describe(run: "Run") -> Progress:
-    clock, runtime, step = run._clock, run._runtime, run.step
+    clock, runtime, step, here = run._clock, run._runtime, run.step, run._steps_here
     total, batch_size = run.settings.get("steps"), run.settings.get("batch_size")
     training = clock.training
-    pace = (training + clock.seconds["validation"]) / step if step else None
+    pace = (training + clock.seconds["validation"]) / here if here else None
     work = run._trainer.engine.work if run._trainer else None
     peak = peak_flops(runtime, run.precision) if runtime and run.precision else None
-    flops = work.flops * step if work and work.bounded else None
+    flops = work.flops * here if work and work.bounded else None
     return Progress(
         status=run.status,
         step=step,
@@ -70,17 +91,18 @@ def describe(run: "Run") -> Progress:
         elapsed_seconds=clock.elapsed,
         metrics=run._history.at(run.best_step or step),
         curves=run._history.curves(),
-        examples_per_second=step * batch_size / training if step and batch_size else None,
+        examples_per_second=here * batch_size / training if here and batch_size else None,
         seconds_left=pace * max(0, total - step) if pace and total else None,
         device=runtime.device_name if runtime else None,
         precision=run.precision,
         best_step=run.best_step,
         flops_utilisation=flops / training / peak if flops and peak else None,
-        input_share=min(1.0, clock.seconds["input"] / training) if step and batch_size else None,
+        input_share=min(1.0, clock.seconds["input"] / training) if here and batch_size else None,
         memory=memory_in_use(runtime) if runtime else None,
         recompilations=max(0, len(run._shapes.seen) - 1),
         saved=run._saved,
         cost_usd=None if run._usd_per_hour is None else run._usd_per_hour * clock.elapsed / 3600,
         rate_changes=run._history.last(RATE_SCALE, 20),
         error=run._error,
+        resumed_step=run._first_step,
     )

@@ -29,6 +29,8 @@ class Bar:
         facts = [f"{name} {format_number(value)}" for name, value in progress.metrics.items()]
         if progress.examples_per_second:
             facts.insert(0, f"{format_number(progress.examples_per_second)} examples/s")
+        if self._bar.n < progress.resumed_step:  # Those steps say nothing of the pace.
+            self._bar.n = self._bar.last_print_n = self._bar.initial = progress.resumed_step
         self._bar.total = progress.total_steps
         self._bar.set_postfix_str(", ".join(facts), refresh=False)
         self._bar.update(progress.step - self._bar.n)

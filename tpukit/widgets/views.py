@@ -37,7 +37,7 @@ def drawing_of(result: Any) -> Any:
     """What draws a result's picture, or None if it is best shown as a card."""
     if view := _own_view(result):
         return view.drawing_of(result)
-    kind = type(result).__name__
+    kind = type(result).__name__.removeprefix("Stored")
     if kind not in ("Run", "Dataset", "Evaluation", "Profile"):
         return result.drawing() if hasattr(result, "drawing") else None
     from tpukit.widgets import pictures
@@ -184,6 +184,7 @@ def watch(run: Any) -> Any:
         return _Final(run) if mode == "static" else None
     from tpukit.widgets.canvas import picture
     from tpukit.widgets.dashboard import Dashboard
+    from tpukit.widgets.following import Follower
     from tpukit.widgets.panel import html
 
     def leave_picture() -> None:
@@ -192,7 +193,7 @@ def watch(run: Any) -> Any:
         else:  # A saved widget shows nothing, but an output replaced through its id is kept.
             announce(run, replacing=output)
 
-    dashboard = Dashboard(run, leave_picture)
+    dashboard = (Follower if type(run).__name__ == "StoredRun" else Dashboard)(run, leave_picture)
     if box is not None:
         box.children = (dashboard.body,)
     else:

@@ -23,7 +23,7 @@ class Cache:
     """
 
     def __init__(self, count: int, shape: tuple[int, ...], limit_bytes: int) -> None:
-        self._image_bytes = math.prod(shape)
+        self.limit_bytes, self._image_bytes = limit_bytes, math.prod(shape)
         self._slots = np.full(count, -1, np.int32)
         self._room, self._used = min(count, limit_bytes // self._image_bytes), 0
         self._lock = threading.Lock()

@@ -18,23 +18,24 @@ from tpukit.data.pictures import augmenting, listing
 from tpukit.data.pictures.cache import DEFAULT_CACHE_BYTES, Cache
 from tpukit.data.pictures.decoding import Decoder
 from tpukit.data.pictures.stores import BadFile, Names, Store, open_store
-from tpukit.data.source import Report, Source
+from tpukit.data.source import Learned, Report, Source
 from tpukit.data.threads import CORES, MOST_THREADS, in_threads
 from tpukit.errors import Error, check_choice, check_count, warn
 
 _SLOW_READ_SECONDS = 0.002
+_DEFAULTS: dict[str, Any] = {"size": 128, "channels": 3, "resize": "stretch"}
 _SKIP = 'Replace or remove it, or pass on_error="skip" to leave such files out.'
 
 
 def images(
     source: Any,
     *,
-    size: int | tuple[int, int] = 128,
+    size: int | tuple[int, int] | None = None,
     on_error: str = "raise",
     split: str | None = None,
     augment: Sequence[str] | str | bool = (),
-    resize: str = "stretch",
-    channels: int = 3,
+    resize: str | None = None,
+    channels: int | None = None,
     classes: Sequence[str] | None = None,
     labels: Any = None,
     label: str | None = None,
@@ -44,13 +45,14 @@ def images(
     """A dataset of the images in a folder or a zip, with one folder a class.
 
     Args:
-        size: One side, or (height, width).
+        size: One side, or (height, width); 128 by default. Where this, `resize` or `channels` is
+            left out, a trained run reads the images as it read its own.
         on_error: "raise" names a bad file when it is reached. "skip" reads every file now, and
             leaves out the bad ones with a notice; `.report()` lists them.
         split: "train" (the default), "validation" or "test", where such folders hold the classes.
         augment: "flip", "crop", or True for both. Only training sees them.
-        resize: "stretch", "crop" to the middle, or "pad" with white.
-        channels: 3 for colour, 1 for grey.
+        resize: "stretch" (the default), "crop" to the middle, or "pad" with white.
+        channels: 3 for colour (the default), 1 for grey.
         classes: The classes in order; by default, those found, in natural order.
         labels: In place of class folders, a table of file names and labels: a path, a name
             within `source`, or a DataFrame.
@@ -59,7 +61,9 @@ def images(
         cache_bytes: The most local disk to keep decoded images in; 0 for none.
     """
     check_choice("on_error", on_error, ("raise", "skip"))
-    decoder = Decoder.checked(size, channels, resize)
+    given: dict[str, Any] = {"size": size, "channels": channels, "resize": resize}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    decoder = Decoder.checked(**_DEFAULTS | chosen)
     changes = augmenting.check_changes(augment)
     cache_bytes = check_count("cache_bytes", cache_bytes, minimum=0)
     if labels is None and (label is not None or file_column is not None):
@@ -76,7 +80,7 @@ def images(
         raise Error(f"Cannot use {index.absent[0][0]!r}: {index.absent[0][1]}. {_SKIP}")
     cache = Cache(len(found.names), decoder.shape, cache_bytes)
     rows = _Images(
-        store, found.names, index.files, index.labels, decoder, cache, changes, index.absent
+        store, found.names, index.files, index.labels, decoder, cache, changes, index.absent, chosen
     )
     if on_error == "skip":
         rows = rows.without_bad_files()
@@ -95,6 +99,8 @@ class _Images(Source):
     cache: Cache
     changes: tuple[str, ...]
     bad_files: tuple[tuple[str, str], ...]
+    chosen: dict[str, Any]
+    """Those of the decoder's settings that the user gave."""
     read_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=32))
 
     def __len__(self) -> int:
@@ -116,6 +122,20 @@ class _Images(Source):
 
     def labels(self) -> np.ndarray | None:
         return self.y
+
+    def fixed_part(self, rows: np.ndarray) -> Batch:
+        names = "\n".join(self.names[number] for number in self.numbers[rows].tolist())
+        return {"file": np.frombuffer(names.encode(errors="replace"), np.uint8)}
+
+    def decoding(self) -> Learned:
+        height, width, channels = self.decoder.shape
+        return {"size": [height, width], "channels": channels, "resize": self.decoder.resize}
+
+    def decoded_as(self, decoding: Learned) -> Source:
+        if (decoder := Decoder.checked(**decoding | self.chosen)) == self.decoder:
+            return self
+        cache = Cache(len(self.names), decoder.shape, self.cache.limit_bytes)
+        return replace(self, decoder=decoder, cache=cache)
 
     def report(self) -> Report:
         return Report(bad_files=self.bad_files)

@@ -75,7 +75,7 @@ def table(
 
 
 def later_table(frame: Any, encoding: Learned, labelled: bool) -> Dataset:
-    """A DataFrame given to a trained run. What its columns are was settled in training."""
+    """A DataFrame or file given to a trained run. What its columns are was settled in training."""
     cells = read_cells(frame, Layout())
     values, label = Table(cells, Conventions(missing=tuple(encoding["missing"]))), None
     if labelled and encoding["label"] is not None:

@@ -1,0 +1,25 @@
+"""tpukit's own models as JSON, so that a stored run can make them again."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from tpukit.errors import Error
+from tpukit.models.small import CNN, MLP
+
+_KINDS: dict[str, Any] = {"mlp": MLP, "cnn": CNN}
+
+
+def describe(model: Any) -> dict[str, Any] | None:
+    for kind, made_by in _KINDS.items():
+        if type(model) is made_by:
+            return {"kind": kind, "config": json.loads(model._arguments)}
+    return None
+
+
+def factory(described: dict[str, Any]) -> Callable[[], Any]:
+    if described["kind"] not in _KINDS:
+        raise Error(f"this tpukit has no model {described['kind']!r}")
+    return lambda: _KINDS[described["kind"]](**described["config"], rngs=nnx.Rngs(0))

@@ -1,0 +1,1 @@
+"""The run directory: its store, its checkpoints, and who holds it. docs/format.md describes it."""

@@ -1,0 +1,184 @@
+"""Stored checkpoints: finding them, proving them whole, reading them and removing them."""
+
+import hashlib
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpukit.errors import Error
+from tpukit.storage.records import Record, unseal
+from tpukit.storage.snapshots import Held, Snapshot, overlap, regions
+from tpukit.storage.store import Store, cannot
+
+FOLDER = "checkpoints"
+MANIFEST = "manifest.json"
+HISTORY = "history.parquet"
+KEPT = 3
+_NAME = re.compile(r"(\d{6,})-step-(\d+)")
+_OURS = re.compile(rf"part-\d+(\.json)?|{HISTORY}")
+
+
+class Damaged(Error):
+    """A file of a checkpoint is missing, or is not what was written."""
+
+
+def fingerprint(path: Path) -> Record:
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+class Checkpoint:
+    """One folder. It counts only once its manifest is there."""
+
+    def __init__(self, store: Store, number: int, step: int) -> None:
+        self.store, self.number, self.step = store, number, step
+        self.name = f"{FOLDER}/{number:06d}-step-{step}"
+        self.fault: str | None = None
+        """What was found wrong with it."""
+        self._verified: set[int] = set()
+        self._copies: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def path(self) -> str:
+        return self.store.path(self.name)
+
+    @cached_property
+    def manifest(self) -> Record:
+        """Empty if the save did not end, or if the manifest is damaged."""
+        stored = self.store.read(f"{self.name}/{MANIFEST}")
+        if (content := unseal(stored)) is None and stored:
+            self.fault = f"{MANIFEST} fails its checksum"
+        return content or {}
+
+    @property
+    def facts(self) -> Record:
+        """All of the run but its arrays, its history and its place in the data."""
+        return self.manifest["run"]
+
+    def position(self, host: int) -> Any:
+        parts = self.manifest["parts"]
+        return parts[host % len(parts)]["position"]
+
+    def arrays(self, group: str) -> dict[str, Record]:
+        """The shape, type and placement of each array of the "state" or of the "best"."""
+        return self.manifest["arrays"].get(group, {})
+
+    def verify(self, host: int = 0, hosts: int = 1) -> None:
+        """Check this host's share of the files."""
+        for part in range(host, len(self.manifest["parts"]), hosts):
+            self._whole_part(part)
+        if not host:
+            self._whole_file(HISTORY, self.manifest["history"])
+
+    def history(self) -> Path:
+        return self._whole_file(HISTORY, self.manifest["history"])
+
+    def read(self, group: str, shardings: Mapping[str, Any]) -> Snapshot:
+        """Of each array named, the pieces that this host needs to place it so."""
+        from tpukit.storage.orbax_files import read_arrays
+
+        described = self.arrays(group)
+        snapshot = {
+            name: Held(tuple(described[name]["shape"]), _dtype(described[name]["dtype"]), {})
+            for name in shardings
+        }
+        needs = {name: regions(shardings[name], held.shape) for name, held in snapshot.items()}
+        for number, part in enumerate(self.manifest["parts"]):
+            wanted = [
+                piece
+                for piece in part["pieces"].get(group, ())
+                if any(
+                    overlap(region, snapshot[piece["array"]].shape, piece["corner"], piece["shape"])
+                    is not None
+                    for region in needs.get(piece["array"], ())
+                )
+            ]
+            if wanted:
+                found = read_arrays(self._whole_part(number), [piece["key"] for piece in wanted])
+                for piece in wanted:
+                    pieces = snapshot[piece["array"]].pieces
+                    pieces[tuple(piece["corner"])] = np.asarray(found[piece["key"]])
+        return snapshot
+
+    def release(self) -> None:
+        """Delete the local copies of a remote checkpoint's files."""
+        if self._copies is not None:
+            self._copies.cleanup()
+        self._copies, self._verified = None, set()
+
+    def remove(self) -> None:
+        """The manifest goes first, so what a kill leaves is no checkpoint. Others' files stay."""
+        self.store.remove(f"{self.name}/{MANIFEST}")
+        for name in filter(_OURS.fullmatch, self.store.names(self.name)):
+            self.store.remove(f"{self.name}/{name}")
+        self.store.remove_if_empty(self.name)
+
+    def _local(self) -> Path:
+        if self.store.plain:
+            return Path(self.path)
+        self._copies = self._copies or tempfile.TemporaryDirectory(prefix="tpukit-")
+        return Path(self._copies.name)
+
+    def _whole_part(self, number: int) -> Path:
+        if number not in self._verified:
+            for name, expected in self.manifest["parts"][number]["files"].items():
+                self._whole_file(f"part-{number}/{name}", expected)
+            self._verified.add(number)
+        return self._local() / f"part-{number}"
+
+    def _whole_file(self, name: str, expected: Record) -> Path:
+        if ".." in name.split("/"):
+            raise Damaged(f"its manifest names {name!r:.80}, outside its folder")
+        path = self._local() / name
+        if not self.store.plain and not path.exists():
+            self.store.download(f"{self.name}/{name}", path)
+        try:
+            found = fingerprint(path)
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        except OSError as error:
+            raise cannot("read", str(path), error) from error
+        if found != expected:
+            short = found["bytes"] < expected["bytes"]
+            raise Damaged(f"{name} {'is cut short' if short else 'fails its checksum'}")
+        return path
+
+
+def _dtype(name: str) -> np.dtype:
+    with suppress(TypeError):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def find(store: Store) -> list[Checkpoint]:
+    """All, the newest first, whether finished or not."""
+    matches = filter(None, map(_NAME.fullmatch, store.names(FOLDER)))
+    found = [Checkpoint(store, int(match[1]), int(match[2])) for match in matches]
+    return sorted(found, key=lambda checkpoint: -checkpoint.number)
+
+
+def prune(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """Remove all but the last few and the one that scored best, and give those that stay.
+
+    They come newest first. A damaged one stays for as long as it would have, but is not counted.
+    """
+    checkpoints = list(checkpoints)
+    good = [each for each in checkpoints if each.manifest and not each.fault]
+    scored = [each for each in good if each.facts.get("score") is not None]
+    best = min(scored, key=lambda each: each.facts["score"], default=None)
+    oldest = good[KEPT - 1].number if len(good) >= KEPT else 0
+    kept = []
+    for each in checkpoints:
+        if each is best or (each.number >= oldest and (each.manifest or each.fault)):
+            kept.append(each)
+        else:
+            each.remove()
+    return kept

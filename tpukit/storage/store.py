@@ -1,0 +1,167 @@
+"""A run's folder, local or by URL, through the few operations that every store has."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from tpukit.data import files
+from tpukit.errors import Error
+
+T = TypeVar("T")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_mounted_store(path: str) -> bool:
+    """Whether a FUSE program, such as Drive's or a bucket's, stands behind this path."""
+    real = Path(path).resolve()
+    above = [
+        each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)
+    ]
+    kind = max(reversed(above), key=lambda each: len(each.mountpoint)).fstype if above else ""
+    return kind.split(".")[0] == "fuse"
+
+
+def cannot(verb: str, path: str, error: BaseException) -> Error:
+    full = getattr(error, "errno", None) in _FULL or any(
+        os.strerror(code) in str(error) for code in _FULL
+    )
+    cause = "the disk is full" if full else str(error).split(" [")[0][:300] or repr(error)
+    fix = "Free some space, or choose another folder" if full else "Check the path and your rights"
+    return Error(f"Could not {verb} {path}: {cause}. {fix}.")
+
+
+class Store:
+    """Names are relative, with "/" between their parts."""
+
+    def __init__(self, location: Any) -> None:
+        self.location = files.as_path(location).removeprefix("file://").rstrip("/") or "/"
+        if self.location.startswith(("http://", "https://")):
+            raise Error(
+                f"{files.shown(self.location)} cannot be listed or written, so it cannot hold a "
+                "run. Give a folder, or a gs:// or s3:// URL."
+            )
+        self.local = not files.is_url(self.location)
+        self.plain = self.local and not is_mounted_store(self.location)
+        """Whether it is a real file system: fast, with renames, and with no passing errors."""
+        self._system, self._root = files.file_system(self.location)
+
+    def path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def names(self, folder: str) -> list[str]:
+        def listed(path: str) -> list[str]:
+            self._system.invalidate_cache()
+            try:
+                found = self._system.ls(path, detail=False)
+            except FileNotFoundError:
+                return []
+            return sorted(name.rstrip("/").rsplit("/", 1)[-1] for name in found)
+
+        return self._do("list", folder, listed)
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file. A store that cannot tell gives an error."""
+
+        def read(path: str) -> bytes | None:
+            with suppress(FileNotFoundError):
+                return bytes(self._system.cat_file(path))
+            return None
+
+        return self._do("read", name, read)
+
+    def write(self, name: str, content: bytes) -> None:
+        """On the disk by the time this returns. A kill may leave a part of it."""
+        self._do("write", name, lambda path: self._write(path, content, "wb"))
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Write a file unless it exists. Of two who try at once, one wins."""
+
+        def create(path: str) -> None:
+            with suppress(FileExistsError):
+                self._write(path, content, "xb")
+
+        if self.read(name) is None:
+            self._do("write", name, create)
+        return self.read(name) == content
+
+    def rewrite(self, name: str, content: bytes) -> None:
+        """Change a file that others may be reading."""
+
+        def swap(path: str) -> None:
+            Path(f"{path}.new").write_bytes(content)
+            Path(f"{path}.new").replace(path)
+
+        self._do("write", name, swap) if self.plain else self.write(name, content)
+
+    def upload(self, source: Path, name: str) -> None:
+        def upload(path: str) -> None:
+            self._make_parent(path)
+            self._system.put_file(str(source), path)
+
+        self._do("write", name, upload)
+
+    def download(self, name: str, target: Path) -> None:
+        """Leaves nothing at `target` if there is no such file."""
+
+        def download(path: str) -> None:
+            try:
+                self._system.get_file(path, str(target))
+            except FileNotFoundError:
+                target.unlink(missing_ok=True)
+
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._do("read", name, download)
+
+    def remove(self, name: str) -> None:
+        """A file, or a folder with all that is in it."""
+
+        def remove(path: str) -> None:
+            with suppress(FileNotFoundError):
+                if self.local:
+                    shutil.rmtree(path) if Path(path).is_dir() else Path(path).unlink()
+                    return
+                self._system.invalidate_cache()
+                for each in self._system.find(path):
+                    self._system.rm_file(each)
+
+        self._do("remove", name, remove)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if self.local:  # Elsewhere, a folder goes with its last file.
+            with suppress(OSError):
+                Path(self.path(folder)).rmdir()
+
+    def _write(self, path: str, content: bytes, mode: str) -> None:
+        self._make_parent(path)
+        if not self.local:
+            self._system.pipe_file(path, content, mode="create" if mode == "xb" else "overwrite")
+            return
+        with Path(path).open(mode) as file:
+            file.write(content)
+            file.flush()
+            if self.plain:
+                os.fsync(file.fileno())
+
+    def _make_parent(self, path: str) -> None:
+        if self.local:  # On an object store, this could create a bucket.
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+
+    def _do(self, verb: str, name: str, action: Callable[[str], T]) -> T:
+        waits = iter(() if self.plain else files.RETRY_SECONDS)
+        while True:
+            try:
+                return action(f"{self._root}/{name}")
+            except Exception as error:
+                if not isinstance(error, OSError) and not files.is_remote(error):
+                    raise
+                passing = files.is_passing(error) and getattr(error, "errno", None) not in _FULL
+                if not passing or (seconds := next(waits, None)) is None:
+                    raise cannot(verb, self.path(name), error) from error
+                time.sleep(seconds)

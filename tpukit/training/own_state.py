@@ -1,0 +1,133 @@
+"""The state of a hand-written loop as named arrays, and back again."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpukit.errors import Error
+from tpukit.runtime import Runtime
+from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.snapshots import Held, leaf_names
+from tpukit.training import matching
+
+Visit = Callable[[str, Any], Any]
+
+
+def _nnx() -> Any:
+    if "flax.nnx" not in sys.modules:
+        return None
+    from tpukit.tasks import flax_nnx
+
+    return flax_nnx
+
+
+def _is_stateful(found: Any) -> bool:
+    """Whether steps change it in place."""
+    keras, tensorflow, nnx = sys.modules.get("keras"), sys.modules.get("tensorflow"), _nnx()
+    kinds = (keras.Layer, keras.Optimizer, keras.Metric, keras.Variable) if keras else ()
+    kinds += (tensorflow.Variable, tensorflow.Module) if tensorflow else ()
+    return isinstance(found, kinds) or bool(nnx and nnx.is_stateful(found))
+
+
+def _variables(found: Any) -> list[Any]:
+    own = getattr(found, "variables", [found])
+    return [*own, *getattr(getattr(found, "optimizer", None), "variables", ())]
+
+
+def _walk(state: Any, visit: Visit, prefix: str = "") -> Any:
+    """The state with `visit(name, array)` for each array. Stateful objects are changed in place."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(state, is_leaf=_is_stateful)
+    names = leaf_names(structure.unflatten(range(len(leaves))))
+    results = []
+    for path, leaf in zip(names, leaves, strict=True):
+        name = ".".join(filter(None, (prefix, path)))
+        results.append(leaf if _is_stateful(leaf) else _visit_array(name or "state", leaf, visit))
+        if (nnx := _nnx()) and nnx.is_stateful(leaf):
+            variables = nnx.variables_of(leaf)
+            if (new := _walk(variables, visit, name)) is not variables:
+                nnx.assign(leaf, new)
+        elif _is_stateful(leaf):
+            for place, variable in enumerate(_variables(leaf)):
+                value = variable.value() if callable(variable.value) else variable.value
+                value = value if isinstance(value, jax.Array) else np.asarray(variable.numpy())
+                if (new := visit(f"{name}.{place}".lstrip("."), value)) is not value:
+                    variable.assign(new)
+    unchanged = all(new is old for new, old in zip(results, leaves, strict=True))
+    return state if unchanged else structure.unflatten(results)
+
+
+def _visit_array(name: str, leaf: Any, visit: Visit) -> Any:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        bits = jax.random.key_data(leaf)
+        new = visit(name, bits)
+        return (
+            leaf if new is bits else jax.random.wrap_key_data(new, impl=jax.random.key_impl(leaf))
+        )
+    if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OUSMm":
+        raise Error(
+            f"The state has a {type(leaf).__name__} at {name!r}, and a checkpoint holds only "
+            "arrays, numbers, random keys, and NNX, Keras and TensorFlow objects. Leave it out; "
+            "for randomness, use jax.random.fold_in(key, run.step)."
+        )
+    return visit(name, leaf)
+
+
+def arrays_of(state: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+
+    def note(name: str, array: Any) -> Any:
+        found[name] = array
+        return array
+
+    _walk(state, note)
+    return found
+
+
+def is_gone(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.is_deleted()
+
+
+def restore(checkpoint: Checkpoint, state: Any, runtime: Runtime) -> Any:
+    """The checkpoint's values in the form of this state, on the devices that they were on."""
+    saved, own = checkpoint.arrays("state"), arrays_of(state)
+    forms = {name: _form(array, saved.get(name)) for name, array in own.items()}
+    if difference := matching.array_difference(saved, forms):
+        unbuilt = " (build a Keras optimizer first)" if "keras" in sys.modules else ""
+        raise matching.mismatch(checkpoint, f"had another state: {difference}{unbuilt}")
+    shardings = {name: _sharding(own[name], saved[name], runtime) for name in own}
+    snapshot = checkpoint.read("state", shardings)
+
+    def value(name: str, like: Any) -> Any:
+        held = snapshot.pop(name)
+        if isinstance(like, bool | int | float) and not held.shape:
+            return held.read().item()
+        if shardings[name] is not None:
+            return held.place(shardings[name])
+        return jax.numpy.asarray(held.read()) if isinstance(like, jax.Array) else held.read()
+
+    return _walk(state, value)
+
+
+def _form(array: Any, saved: dict[str, Any] | None) -> Any:
+    """A first state often has Python and NumPy values, to which a step gives JAX's types."""
+    if isinstance(array, jax.Array) or saved is None:
+        return array if isinstance(array, jax.Array) else np.asarray(array)
+    found = np.asarray(array)
+    narrowed = jax.dtypes.canonicalize_dtype(found.dtype).name == saved["dtype"]
+    loose = narrowed or isinstance(array, int | float)
+    return Held(found.shape, jax.numpy.dtype(saved["dtype"]), {}) if loose else found
+
+
+def _sharding(like: Any, saved: dict[str, Any], runtime: Runtime) -> Any:
+    """As it was saved, since a step compiled for another layout may round otherwise."""
+    was, mesh = saved["placement"], runtime.mesh
+    own = like.sharding if isinstance(like, jax.Array) and like.committed else None
+    for each in (getattr(own, "mesh", None), mesh):
+        if was and each is not None and dict(each.shape) == was["mesh"]:
+            axes = [tuple(axis) if isinstance(axis, list) else axis for axis in was["axes"]]
+            return jax.sharding.NamedSharding(each, jax.sharding.PartitionSpec(*axes))
+    return own

@@ -1,0 +1,137 @@
+"""Writing one checkpoint at a time, behind the loop's back."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpukit.errors import Error
+from tpukit.storage import checkpoints, writing
+from tpukit.storage.attempts import Attempt
+from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.records import Record
+from tpukit.storage.snapshots import Snapshot
+from tpukit.storage.store import Store
+from tpukit.training.history import History
+from tpukit.training.peers import Peers
+
+_APPEARING_SECONDS = 120.0  # For a file that another host has written to show on this one.
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What a loop hands over to be saved. Later steps change none of it."""
+
+    groups: dict[str, Snapshot]
+    position: Any
+    facts: Record
+    unchecked: bool = False
+    """Whether the state may hold NaN, which `fit`'s never does."""
+
+
+class Saver:
+    def __init__(
+        self, store: Store, peers: Peers, attempt: Attempt | None, known: list[Checkpoint]
+    ) -> None:
+        """Only the first host has the attempt, and knows the checkpoints."""
+        self._store, self._peers, self._attempt, self._known = store, peers, attempt, known
+        self._thread: threading.Thread | None = None
+        self._part_written = threading.Event()
+        self._give_up_at = math.inf
+        self.failure: Error | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(
+        self,
+        checkpoint: Checkpoint,
+        capture: Capture,
+        history: History,
+        when_whole: Callable[[Checkpoint], None],
+    ) -> None:
+        def save() -> None:
+            try:
+                self._save(checkpoint, capture, history, when_whole)
+            except Exception as error:
+                self.failure = Error(
+                    f"The checkpoint of step {checkpoint.step:,} was not saved. "
+                    f"{error if isinstance(error, Error) else repr(error)} Older checkpoints are "
+                    "whole, and the model is still in memory, as tk.Run.unfinished.model."
+                )
+                self.failure.__cause__ = None if isinstance(error, Error) else error
+            finally:
+                self._part_written.set()
+
+        self._part_written.clear()
+        self._give_up_at = math.inf
+        self._thread = threading.Thread(target=save, name="tpukit-saver")
+        self._thread.start()
+
+    def _save(
+        self,
+        checkpoint: Checkpoint,
+        capture: Capture,
+        history: History,
+        when_whole: Callable[[Checkpoint], None],
+    ) -> None:
+        if capture.unchecked:
+            _refuse_nan(capture.groups["state"])
+        if self._attempt is None:
+            writing.write_part(checkpoint, self._peers.host, capture.groups, capture.position)
+            when_whole(checkpoint)
+            return
+        self._attempt.check()
+        try:
+            parts = [writing.write_part(checkpoint, 0, capture.groups, capture.position)]
+            self._part_written.set()
+            parts += writing.other_parts(checkpoint, self._peers.count, self._check_patience)
+            self._attempt.check()
+            writing.commit(checkpoint, parts, capture.groups, history.to_parquet(), capture.facts)
+        except Exception:
+            with suppress(Error):
+                checkpoint.remove()  # On a full disk, its room is needed.
+            raise
+        when_whole(checkpoint)
+        self._attempt.renew()
+        self._known = checkpoints.prune([checkpoint, *self._known])
+
+    def _check_patience(self) -> None:
+        if time.monotonic() > self._give_up_at:
+            raise Error(f"Another host's part did not appear in {self._store.location}.")
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    def finish(self) -> None:
+        """Wait for the save under way, on all hosts. If it failed on one, all raise."""
+        if self._thread is None:
+            return
+        self._part_written.wait()
+        self._peers.together(self.check)
+        self._give_up_at = time.monotonic() + _APPEARING_SECONDS
+        self._thread.join()
+        self._thread = None
+        self._peers.together(self.check)
+
+    def abandon(self) -> None:
+        """Wait for this host's own writing, but hardly for other hosts, which may be gone."""
+        self._give_up_at = min(self._give_up_at, time.monotonic() + 2)
+        if self._thread is not None:
+            self._thread.join()
+
+
+def _refuse_nan(state: Snapshot) -> None:
+    for name, held in state.items():
+        # A single NaN may be a placeholder, such as a best score that there is not yet.
+        if held.shape and held.dtype.kind in "fV":
+            for corner in held.owned:
+                if np.isnan(held.pieces[corner]).any():
+                    raise Error(f"The state has NaN in {name!r}. Lower the learning rate.")

@@ -1,0 +1,148 @@
+"""The model of a stored run: what `fit` notes of it, and how it is made again from that."""
+
+import json
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tpukit.data.batch import Batch
+from tpukit.errors import Error, warn
+from tpukit.runtime import live_runtime
+from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.records import Record
+from tpukit.tasks import adapters
+from tpukit.tasks.engine import Engine
+from tpukit.tasks.labels import is_one_hot
+from tpukit.tasks.task import Recipe, Task
+from tpukit.training import matching
+from tpukit.training.evaluation import Evaluator
+from tpukit.training.export import is_keras
+
+_OF_TRAINING = ("optimizer.", "learning_rate", "loss_scale", "good_steps")
+
+
+def describe(model: Any, sample: Batch, recipe: Recipe, evaluator: Evaluator) -> Record:
+    """No example is stored, only the shapes of one."""
+    if is_keras(model):
+        from tpukit.tasks.keras_stored import describe as describe_model
+    else:
+        from tpukit.models.stored import describe as describe_model  # type: ignore[assignment]
+    return {
+        "model": describe_model(model),
+        "own_loss": recipe.loss is not None,
+        "fields": {name: [value.dtype.name, value.shape[1:]] for name, value in sample.items()},
+        "one_hot": "y" in sample and is_one_hot(sample["y"]),
+        "evaluation_batch_size": evaluator.batch_size,
+        "learned": evaluator.learned,
+    }
+
+
+def load(engine: Engine, checkpoint: Checkpoint, group: str, arrays: dict[str, Any]) -> None:
+    shardings = {name: getattr(array, "sharding", None) for name, array in arrays.items()}
+    engine.restore(checkpoint.read(group, shardings))
+
+
+class StoredModel:
+    """An engine that scores and predicts with a checkpoint's weights."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, loss: Any) -> None:
+        facts, settings = checkpoint.facts, checkpoint.facts["settings"]
+        described = facts["model"]
+        keras = described is not None and described["kind"] == "keras"
+        if model is None:
+            model = _rebuilt(checkpoint, keras)
+        fsdp = settings["sharding"] == "fsdp" and not isinstance(model, Task)
+        model, recipe, runtime = adapters.resolve(
+            model, Recipe(loss=loss, sharding="fsdp" if fsdp and not keras else "data")
+        )
+        self.scores = isinstance(model, Task) or loss is not None or not facts["own_loss"]
+        """Whether it has the loss that it was trained with."""
+        if is_keras(model):
+            from tpukit.tasks import keras_stored
+
+            if keras and loss is None:
+                keras_stored.compile_as_before(model, described)
+            self.scores = model.compiled or loss is not None
+            if not self.scores:
+                model.compile("sgd", keras_stored.no_loss)
+        elif not isinstance(model, Task):
+            import optax
+
+            stand_in = loss if self.scores else _no_loss
+            # Without an optimizer's slots, it needs a third of the memory.
+            recipe = replace(recipe, optimizer=optax.identity(), loss=stand_in, precision="float32")
+        sample = _sample(facts, runtime.replicas)
+        self.engine = adapters.start(model, sample, recipe, runtime, pixels=False)
+        size, labelled = facts["evaluation_batch_size"], "y" in facts["fields"]
+        self.evaluator = Evaluator(self.engine, facts["learned"], size, labelled)
+
+    def read(self, checkpoint: Checkpoint, *, best: bool, ended: bool) -> Any:
+        """The model, with the weights that `fit` left in it."""
+        group = "best" if best and checkpoint.arrays("best") else "state"
+        saved, own = checkpoint.arrays(group), self.engine.arrays()
+        whole = matching.array_difference(saved, own) is None
+        if not whole:
+            saved, own = _weights(saved), _weights(own)
+            if difference := matching.array_difference(saved, own):
+                raise Error(
+                    f"This is not the model of the run in {checkpoint.store.location}: "
+                    f"{difference}. Pass model= one made as that run's was."
+                )
+        load(self.engine, checkpoint, group, own)
+        if ended and whole:
+            self.engine.finalize()
+        model = self.engine.export()
+        if is_keras(model):
+            from tpukit.tasks.keras_stored import take_in_weights
+
+            take_in_weights(model)
+            if not whole and '"use_ema": true' in json.dumps(checkpoint.facts["model"]):
+                warn(
+                    "The run averaged its weights (use_ema), and this model's optimizer is not "
+                    "the run's, so it gets the last weights. Compile it as the run's was."
+                )
+        return model
+
+
+def _weights(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if not name.startswith(_OF_TRAINING)}
+
+
+def _rebuilt(checkpoint: Checkpoint, keras: bool) -> Any:
+    facts = checkpoint.facts
+    try:
+        if facts["model"] is None:
+            raise Error("a run stores no code")
+        if not keras:
+            from tpukit.models.stored import factory
+
+            return factory(facts["model"])
+        if "keras" not in sys.modules:
+            live_runtime(facts["settings"]["framework"])  # Which also chooses Keras's backend.
+        from tpukit.tasks.keras_stored import rebuild
+
+        return rebuild(facts["model"])
+    except Error as error:
+        raise Error(
+            f"The {facts['settings']['model']} of the run in {checkpoint.store.location} cannot "
+            f"be made again here: {str(error).rstrip('.')}. Make one as the run did, and pass it "
+            "in: tk.Run.open(directory, model=model)"
+        ) from error.__cause__
+
+
+def _sample(facts: Record, rows: int) -> Batch:
+    sample = {
+        name: np.zeros((2 * rows, *shape), dtype)
+        for name, (dtype, shape) in facts["fields"].items()
+    }
+    if facts["one_hot"]:
+        sample["y"][:, 0] = 1
+    return sample
+
+
+def _no_loss(model: Any, batch: Batch) -> Any:
+    import jax.numpy as jnp
+
+    return jnp.zeros(len(next(iter(batch.values()))))

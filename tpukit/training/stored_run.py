@@ -1,0 +1,221 @@
+"""`Run.open`: a run as its directory tells of it, ended or still training elsewhere."""
+
+import json
+import math
+import time
+from dataclasses import replace
+from typing import Any
+
+from tpukit import display
+from tpukit.errors import Error, warn
+from tpukit.runtime import live_runtime
+from tpukit.storage import attempts, checkpoints, records
+from tpukit.storage.checkpoints import Checkpoint, Damaged
+from tpukit.storage.records import Record
+from tpukit.storage.store import Store
+from tpukit.training import course, opening
+from tpukit.training.evaluation import Evaluator
+from tpukit.training.goodput import Goodput, goodput_of
+from tpukit.training.peers import Peers
+from tpukit.training.progress import Progress
+from tpukit.training.run import Run
+from tpukit.training.stored_model import StoredModel
+from tpukit.training.watching import Watching, describe
+
+_ENDED = ("finished", "stopped", "stopped early")
+
+
+class StoredRun(Run):
+    """It only reads. While the run trains, it looks at the directory again whenever it is asked."""
+
+    def __init__(self, directory: Any, model: Any, loss: Any, step: int | None) -> None:
+        self._looked = math.inf
+        super().__init__()
+        self._store, self._given, self._loss, self._chosen = Store(directory), model, loss, step
+        self.directory = self._store.location
+        self._attempts: list[Record] = []
+        self._shown: Checkpoint | None = None
+        self._loaded: int | None = None
+        self._stored_model: StoredModel | None = None
+        records.check_version(self._store)
+        if not attempts.numbers(self._store) and not checkpoints.find(self._store):
+            inside = [name for name in self._store.names("")[:50] if self._holds_run(name)]
+            hint = f"Did you mean {self._store.path(inside[-1])}?" if inside else "Check the path."
+            raise Error(f"There is no run in {self.directory}. {hint}")
+        self._look()
+        if model is not None or step is not None:
+            self._load()
+
+    def _holds_run(self, name: str) -> bool:
+        return "." not in name and records.MARK in self._store.names(name)
+
+    @property  # type: ignore[override]
+    def step(self) -> int:
+        self._refresh()
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = step
+
+    @property  # type: ignore[override]
+    def status(self) -> str:
+        self._refresh()
+        return self._status
+
+    @status.setter
+    def status(self, status: str) -> None:
+        self._status = status
+
+    @property  # type: ignore[override]
+    def model(self) -> Any:
+        self._load()
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+
+    @property
+    def history(self) -> dict[str, list[tuple[int, float]]]:
+        """Up to the last checkpoint. `progress` has the curves up to now."""
+        self._refresh()
+        return self._history.pairs()
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        self._refresh()
+        names = self._shown and self._shown.facts["data"].get("classes")
+        return tuple(names) if names else None
+
+    def _refresh(self) -> None:
+        age = time.monotonic() - self._looked
+        if age > (0.2 if age < 0 or self._store.plain else 2.0) and self._status not in _ENDED:
+            self._look()
+
+    def _look(self) -> None:
+        self._looked = math.inf  # Nothing that is read meanwhile looks again.
+        try:
+            self._attempts = attempts.read_all(self._store)
+            self._show(self._candidates())
+            last = self._attempts[-1] if self._attempts else None
+            self._status = "unknown" if last is None else last["status"]
+            if last and self._status in attempts.LIVE and attempts.is_alive(last) is False:
+                self._status = "killed"
+            if last and self._chosen is None:
+                self.settings = last["settings"]
+                if self._status in attempts.LIVE:
+                    self._step = max(last["step"], self._shown.step if self._shown else 0)
+                else:
+                    self._step = self._shown.step if self._shown else 0
+            self.seed, self._first_step = self.settings.get("seed", 0), self._step
+        finally:
+            self._looked = time.monotonic()
+
+    def _candidates(self) -> list[Checkpoint]:
+        found = checkpoints.find(self._store)
+        if self._chosen is None:
+            return found
+        if not (chosen := [each for each in found if each.step == self._chosen and each.manifest]):
+            steps = sorted({each.step for each in found if each.manifest})
+            raise Error(
+                f"{self.directory} has no checkpoint of step {self._chosen}. It has {steps}."
+            )
+        return chosen
+
+    def _show(self, found: list[Checkpoint]) -> None:
+        """Take the newest history that is whole. The arrays are checked when they are needed."""
+        for each in found:
+            if self._shown is not None and each.number == self._shown.number:
+                return
+            try:
+                if each.manifest:
+                    course.go_back_to(self, each)
+                    self._shown, self.settings = each, each.facts["settings"]
+                    self.best_step = None if self._chosen else each.facts.get("best_step")
+                    return
+            except Damaged as fault:
+                each.fault = str(fault)
+            finally:
+                each.release()
+            if each.fault and each.number in {one.number for one in self._candidates()}:
+                warn(f"The checkpoint of step {each.step:,} is damaged: {each.fault}.")
+
+    def _load(self) -> None:
+        self._refresh()
+        if self._shown is not None and self._loaded == self._shown.number:
+            return
+        past = self._attempts if self._chosen is None else ()
+        found = opening.newest_whole(self._store, self._candidates(), past, Peers())
+        if found is None:
+            raise Error(f"The run in {self.directory} has saved no checkpoint yet, so no model.")
+        try:
+            self._model = self._read_model(found)
+            if self._status in attempts.LIVE or self._shown is None:
+                self._show([found])
+            self._loaded = (self._shown or found).number
+            if self._shown is not None and found.number != self._shown.number:
+                course.go_back_to(self, found)  # The newest has damaged arrays.
+                self.best_step, self._first_step = found.facts.get("best_step"), found.step
+        finally:
+            found.release()
+
+    def _read_model(self, found: Checkpoint) -> Any:
+        if found.facts["loop"] == "own":
+            if self._given is None:
+                raise Error(
+                    f"The run in {self.directory} is from a loop of your own. Pass the state that "
+                    "the loop started with: tk.Run.open(directory, model=state)"
+                )
+            from tpukit.training import own_state
+
+            return own_state.restore(found, self._given, live_runtime())
+        self._stored_model = self._stored_model or StoredModel(found, self._given, self._loss)
+        ended = found.step >= found.facts["settings"]["steps"] or self._status in _ENDED
+        newest = self._chosen is None
+        return self._stored_model.read(found, best=newest, ended=ended and newest)
+
+    def _evaluator(self, method: str) -> Evaluator:
+        self._load()
+        if self._stored_model is None:
+            return self._fitted(method).evaluator
+        if method == "evaluate" and not self._stored_model.scores:
+            raise Error(
+                "This run had a loss of your own, and a run stores no code. Pass it as "
+                "tk.Run.open(directory, loss=loss), or for Keras, pass a compiled model=."
+            )
+        return self._stored_model.evaluator
+
+    def goodput(self) -> Goodput:
+        self._refresh()
+        if not self._attempts:
+            raise Error(f"{self.directory} has lost its attempts folder, which has the times.")
+        return goodput_of(self._attempts)
+
+    def progress(self) -> Progress:
+        status, last = self.status, self._attempts[-1] if self._attempts else None
+        if last is None:
+            return describe(self)
+        shown = last["progress"] and Progress.from_json(json.dumps(last["progress"]))
+        if not shown or (status not in attempts.LIVE and shown.step != self._step):
+            shown = replace(describe(self), resumed_step=0, error=shown.error if shown else None)
+        seconds = goodput_of(self._attempts).total_seconds
+        return replace(shown, status=status, saved=self._saved, elapsed_seconds=seconds)
+
+    def wait(self) -> Run:
+        """Follow the run, with its curves, until its process ends."""
+        if self.status in attempts.LIVE:
+            watching = Watching(lambda: display.load_views().watch(self))
+            try:
+                while self.status in attempts.LIVE:
+                    watching.tick(self)
+                    time.sleep(0.2)
+            finally:
+                watching.close(self)
+        return self
+
+    def _steer(self) -> None:
+        raise Error(
+            "An opened run only reads its directory. To train on, call tk.fit or tk.Run with "
+            "that directory and resume=True. To stop a run, interrupt it where it trains."
+        )
