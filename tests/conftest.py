@@ -33,6 +33,9 @@ def pytest_configure(config):
         TPU_SKIP_MDS_QUERY="1",
         GCE_METADATA_HOST="127.0.0.1:9",
         GCE_METADATA_IP="127.0.0.1:9",
+        STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+        FSSPEC_GCS='{"token": "anon"}',
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # It asks by gRPC, which the guard cannot see.
         KERAS_BACKEND=config.getoption("--keras"),
         # Many tests compile the same small programs.
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",

@@ -146,6 +146,8 @@ def make_recipe(**options: Any) -> Recipe:
     check_choice("precision", recipe.precision, ("auto", "float32", "bfloat16", "float16"))
     check_choice("sharding", recipe.sharding, ("data", "fsdp"))
     _check_learning_rate(recipe.learning_rate, recipe.optimizer)
+    if isinstance(recipe.learning_rate, numbers.Real):  # Keras takes neither 0 nor NumPy's floats.
+        recipe = replace(recipe, learning_rate=float(recipe.learning_rate))
     return replace(recipe, accumulate=check_count("accumulate", recipe.accumulate))
 
 
