@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Packages are compiled at first import, not at install. Without this, at every import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test quick lint benchmark
 

@@ -50,6 +50,9 @@ class Engine(Protocol):
     def compile(self, staged: Any) -> bool:
         """Prepare for a block of this shape; false if it was prepared before."""
 
+    def program_text(self, staged: Any) -> str | None:
+        """The compiled block as HLO text, which names each operation's source, if there is one."""
+
     def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
         """Start these steps of a block that follows step `before`. May return before they end."""
 

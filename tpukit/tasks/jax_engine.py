@@ -127,6 +127,9 @@ class JaxEngine:
         )
         return program.trace(*self._arguments(staged, 0, range(1), 1))
 
+    def program_text(self, staged: Any) -> str | None:
+        return self._compiled[_shapes(staged)].as_text()
+
     def _arguments(self, staged: Any, before: int, steps: range, scale: float) -> tuple[Any, ...]:
         counters = np.array([self._seed, before, steps.start, steps.stop], np.uint32)
         return self._leaves, self._armed, self._kept, staged, counters, np.float32(scale)

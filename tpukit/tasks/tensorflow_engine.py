@@ -63,6 +63,9 @@ class TensorFlowEngine:
             self.train(staged, 0, range(1), 1)
         return True
 
+    def program_text(self, staged: Any) -> str | None:
+        return None
+
     def _arguments(self, staged: Any, before: int, steps: range, scale: float) -> tuple[Any, ...]:
         counters = tf.constant([before, steps.start, steps.stop])
         return staged, counters, tf.constant(scale, tf.float32)
