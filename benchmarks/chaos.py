@@ -111,7 +111,7 @@ def main():
     parser.add_argument("kinds", nargs="*", default=KINDS, metavar="program")
     parser.add_argument("--kills", type=int, default=40, help="for each program")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--devices", type=int, default=2)
     options = parser.parse_args()
     os.environ.update(

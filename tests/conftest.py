@@ -19,6 +19,7 @@ GUARD = Path(__file__).parent / "guard"
 
 def pytest_addoption(parser):
     parser.addoption("--keras", choices=["jax", "tensorflow"], default="jax")
+    parser.addoption("--torch", action="store_true", help="run only the tests that need PyTorch")
 
 
 def pytest_configure(config):
@@ -43,13 +44,16 @@ def pytest_configure(config):
         NO_PROXY="127.0.0.1,localhost",
     )
     config.addinivalue_line("markers", "keras(*backends): needs Keras on one of these backends")
+    config.addinivalue_line("markers", "torch: needs PyTorch, and runs only with --torch")
 
 
 def pytest_collection_modifyitems(config, items):
-    """With `--keras tensorflow`, only what needs that backend runs; otherwise all the rest."""
+    """With `--keras tensorflow`, only what needs that backend runs; so with `--torch`."""
     backend = config.getoption("--keras")
 
     def wanted(item):
+        if item.get_closest_marker("torch") or config.getoption("--torch"):
+            return bool(item.get_closest_marker("torch") and config.getoption("--torch"))
         marker = item.get_closest_marker("keras")
         return backend in marker.args if marker else backend == "jax"
 
