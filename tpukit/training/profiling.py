@@ -1,16 +1,16 @@
-"""Profiling a run: a few more steps, on a copy of its state."""
+"""Profiling a run: its own clock, and a trace of a few more steps on a copy of its state."""
 
-import statistics
-import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tpukit.errors import Error
-from tpukit.profiling.profile import Profile, divide_step
-from tpukit.runtime import live_runtime
-from tpukit.training.preserving import preserving
+from tpukit.hardware import find_chip
+from tpukit.profiling import Profile
+from tpukit.profiling.compilation import CompileWatch
 
 if TYPE_CHECKING:
     from tpukit.training.run import Run
@@ -18,65 +18,111 @@ if TYPE_CHECKING:
 
 
 def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ...]) -> Profile:
+    from tpukit.profiling.calls import profile_call
+    from tpukit.profiling.measuring import rescale_rate
+
+    if step is not None and not callable(step):
+        raise Error(
+            f"run.profile got a {type(step).__name__}. Pass your loop's step and then its "
+            "arguments: run.profile(step, state, batch)"
+        )
     if not (steps := run._steps_here):
         raise Error("This run has taken no step in this process, so there is nothing to profile.")
-    clock = run._clock
-    seconds = clock.training / steps
+    clock, runtime = run._clock, run._runtime
+    watch = run._compiles if run._trainer is None else None
+    if watch and run._controls.in_loop:
+        clock.add("compile", watch.note())
+    training = clock.training
     with clock.timing("profile"):
-        if step is not None:
-            with preserving(step, args, run.model):
-                device = _call_seconds(step, args)
-        else:
-            device = _step_seconds(run._fitted("profile"))
-    return Profile(
-        device=(run._runtime or live_runtime()).device_name,
+        try:
+            if step is None:
+                alone = _profile_blocks(run._fitted("profile"))
+            else:
+                alone = profile_call(step, args, run.model)
+        finally:
+            if watch:
+                watch.skip()
+
+    seconds, compiling = training / steps, clock.seconds["compile"]
+    compilations = max(len(run._shapes.seen), watch.compilations if watch else 1)
+    again = compiling * (compilations - 1) / max(1, compilations)
+    # Only `fit` and `run.batches` see the data arrive.
+    waited = clock.seconds["input"] / training if "batch_size" in run.settings else None
+    roofline = alone.roofline
+    if roofline and runtime and run.precision and (chip := find_chip(runtime.chip)):
+        roofline = replace(roofline, flops_per_second=chip.flops_in(run.precision) / chip.devices)
+    return replace(
+        alone,
+        device=runtime.device_name if runtime else alone.device,
         steps=steps,
+        step_seconds=seconds,
+        shares=share_out(alone, seconds, waited, only_steps=step is None),
         batch_size=run.settings.get("batch_size"),
-        compile_seconds=clock.seconds["compile"],
-        compilations=max(1, len(run._shapes.seen)),
+        flops_per_second=rescale_rate(alone, seconds),
+        roofline=roofline,
+        compilations=compilations,
+        compile_seconds=compiling,
+        recompile_share=again / (again + training),
         validation_seconds=clock.seconds["validation"],
-        **divide_step(seconds, device, clock.seconds["input"] / steps),
+        precision=run.precision,
     )
 
 
-def _step_seconds(trainer: "Trainer") -> float:
-    """One step's time on the devices alone: a copy of the state, on data already there."""
+def share_out(
+    alone: Profile, seconds: float, waited: float | None, *, only_steps: bool
+) -> dict[str, float | None]:
+    """Divide a run's mean step, given the step's profile and the share spent waiting for input.
+
+    The device works while the host waits, so only a wait beyond the device's time is a cost.
+    `only_steps` says that the loop did nothing but wait for input and take steps.
+    """
+    if alone.idle_share is None or alone.step_seconds is None:
+        return {**alone.shares, "input": waited}
+    working = 1 - alone.idle_share
+    busy = min(1.0, working * alone.step_seconds / seconds)
+    if only_steps and alone.accelerator == "cpu":
+        # A CPU's pace changes with what else it runs. That is no time of the host's.
+        busy = min(working, max(busy, working * (1 - (waited or 0))))
+    starved = None if waited is None else min(waited, 1 - busy)
+    scale = busy / working if working else 0
+    return {
+        "compute": (alone.shares["compute"] or 0) * scale,
+        "collectives": (alone.shares["collectives"] or 0) * scale,
+        "input": starved,
+        "host": max(0.0, 1 - busy - (starved or 0)),
+    }
+
+
+def _profile_blocks(trainer: "Trainer") -> Profile:
+    """The step alone: a copy of the state, on data that is on the devices already."""
+    from tpukit.profiling.measuring import Subject, measure
+
+    engine, length = trainer.engine, trainer.blocks.length
+    runtime = engine.runtime
+
+    def take(staged: Any, steps: int) -> None:
+        for done in range(0, steps, length):
+            # A rate of 0 keeps the weights sound, however often they see this one batch.
+            outcome = engine.train(staged, 0, range(min(length, steps - done)), 0.0)
+        np.asarray(outcome.sound)
+
+    def prepare(staged: Any, steps: int) -> Callable[[], None]:
+        engine.rearm()
+        return partial(take, staged, steps)
+
     with trainer.with_data():
         staged = trainer.blocks.for_timing()
-        trainer.engine.compile(staged)
-        with trainer.engine.scratch():
-            times = [_time_blocks(trainer, staged) for _ in range(5)]
-    return statistics.median(times) / trainer.blocks.length
-
-
-def _time_blocks(trainer: "Trainer", staged: Any, count: int = 2) -> float:
-    started = time.perf_counter()
-    for _ in range(count):
-        trainer.engine.rearm()
-        outcome = trainer.engine.train(staged, 0, range(trainer.blocks.length), 0.0)
-    np.asarray(outcome.sound)
-    return (time.perf_counter() - started) / count
-
-
-def _call_seconds(step: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    """The time of one call, on copies of the arguments, which it may donate or change."""
-    import jax
-
-    def copy(leaf: Any) -> Any:
-        return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf
-
-    times = []
-    for _ in range(7):
-        copies = jax.block_until_ready(jax.tree.map(copy, args))
-        started = time.perf_counter()
-        jax.block_until_ready((step(*copies), [c for c in copies if _lives(c)]))
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])  # The first call may compile.
-
-
-def _lives(argument: Any) -> bool:
-    """A step may return nothing, and update an NNX module in place: then wait for that."""
-    import jax
-
-    leaves = jax.tree.leaves(argument)
-    return not any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)
+        engine.compile(staged)
+        with engine.scratch():
+            prepare(staged, 1)()
+            chip = None if runtime.accelerator == "cpu" else runtime.chip or runtime.accelerator
+            most = max(length, 8)
+            subject = Subject(
+                runtime.framework, chip, partial(prepare, staged), 2, most, runtime.hosts > 1
+            )
+            found = measure(subject, CompileWatch())
+    if engine.work and engine.work.bounded and engine.work.flops and found.step_seconds:
+        # The model's FLOPs, as on the dashboard, whatever the compiler made of them.
+        rate = engine.work.flops / len(runtime.devices) / found.step_seconds
+        found = replace(found, flops_per_second=rate)
+    return found

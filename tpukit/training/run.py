@@ -22,7 +22,7 @@ from tpukit.data.batch import Batch, signature
 from tpukit.data.prefetch import prefetch
 from tpukit.display import Card, Displayable
 from tpukit.errors import Error, check_count, warn
-from tpukit.profiling.profile import Profile
+from tpukit.profiling import Profile
 from tpukit.runtime import Runtime, live_runtime
 from tpukit.runtime.usage import usd_per_hour
 from tpukit.training import hand_loop

@@ -12,7 +12,6 @@ from matplotlib.ticker import MaxNLocator
 
 from tpukit.data.dataset import Dataset
 from tpukit.display import Card, format_number, format_seconds
-from tpukit.profiling import Profile
 from tpukit.training import Evaluation
 from tpukit.training.progress import Progress
 from tpukit.widgets.canvas import headed
@@ -183,33 +182,3 @@ def draw_residuals(result: Evaluation, figure: Any) -> None:
     right.axhline(0, color=INK, linewidth=0.8)
     right.scatter(predicted, true - predicted, s=9, color=BLUE, alpha=0.6, linewidths=0)
     right.set(title=f"Residuals{part}", xlabel="predicted", ylabel="true − predicted")
-
-
-def draw_profile(profile: Profile, figure: Figure) -> None:
-    advice = [line for text in profile.advice for line in textwrap.wrap(text, _LINE_CHARACTERS)]
-    body = headed(figure, profile.card().title, advice, 1.65)
-    left, right = body.subplots(1, 2)
-    step = {
-        "device": profile.device_seconds,
-        "input wait": profile.input_seconds,
-        "host": profile.host_seconds,
-    }
-    rate = profile.batch_size and format_number(profile.batch_size / profile.step_seconds)
-    title = f"One step: {format_seconds(profile.step_seconds)}"
-    _draw_bars(left, title + (f", {rate} examples/s" if rate else ""), step, "ms", 1e3)
-    whole = {
-        "steps": profile.step_seconds * profile.steps,
-        "compile": profile.compile_seconds,
-        "validation": profile.validation_seconds,
-    }
-    _draw_bars(right, f"The run: {format_seconds(sum(whole.values()))}", whole, "seconds", 1)
-
-
-def _draw_bars(axes: Any, title: str, seconds: dict[str, float], unit: str, scale: float) -> None:
-    total = sum(seconds.values())
-    lengths = [value * scale for value in seconds.values()]
-    bars = axes.barh(list(seconds), lengths, height=0.62, color=[BLUE, ORANGE, GREEN])
-    labels = [f"{format_seconds(value)} ({value / total:.0%})" for value in seconds.values()]
-    axes.bar_label(bars, labels, padding=4)
-    axes.set(title=title, xlabel=unit, xlim=(0, max(lengths) * 1.6))
-    axes.invert_yaxis()

@@ -38,7 +38,7 @@ def drawing_of(result: Any) -> Any:
     if view := _own_view(result):
         return view.drawing_of(result)
     kind = type(result).__name__
-    if kind not in ("Run", "Dataset", "Evaluation", "Profile"):
+    if kind not in ("Run", "Dataset", "Evaluation"):
         return result.drawing() if hasattr(result, "drawing") else None
     from tpukit.widgets import pictures
 

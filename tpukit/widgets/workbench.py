@@ -16,6 +16,7 @@ from tpukit.widgets.examples import is_image
 from tpukit.widgets.explorer import Explorer
 from tpukit.widgets.loader import DataLoader, data_loader
 from tpukit.widgets.panel import Panel, column, html, labelled, row
+from tpukit.widgets.profile_panel import ProfilePanel
 from tpukit.widgets.usage import Monitor
 
 _TABS = ("Runtime", "Data", "Train", "Evaluate", "Profile")
@@ -51,6 +52,7 @@ class Studio(Panel):
         self.run: Run | None = None
         self.evaluation: Evaluation | None = None
         self._explorer: Explorer | None = None
+        self._profile: ProfilePanel | None = None
         self._runtime = _Tab("Connect to see what this machine has.")
         self._training = _Tab("Load data in the Data tab, then press Train.")
         self._evaluating = _Tab("Train a model, then score it on the held-out examples.")
@@ -151,8 +153,9 @@ class Studio(Panel):
     def profile(self) -> None:
         code = "profile = run.profile()"
         profile = script.run(code, {"run": self._trained()})["profile"]
-        png, _ = picture(partial(pictures.draw_profile, profile))
-        self._profiling.show(html(markup.image(png, str(profile))), code)
+        self._drop_profile()
+        self._profile = ProfilePanel(profile)
+        self._profiling.show(self._profile.body, code)
 
     def _trained(self) -> Run:
         if self.run is None:
@@ -163,6 +166,7 @@ class Studio(Panel):
         """They were of other data or another model, and would mislead."""
         self.run = self.evaluation = None
         self._drop_explorer()
+        self._drop_profile()
         for tab in self._training, self._evaluating, self._profiling:
             tab.reset()
 
@@ -172,7 +176,14 @@ class Studio(Panel):
             self._explorer.close()
             self._explorer = None
 
+    def _drop_profile(self) -> None:
+        if self._profile is not None:
+            self._profiling.reset()
+            self._profile.close()
+            self._profile = None
+
     def close(self) -> None:
+        self._drop_profile()
         self._monitor.stop()
         super().close()
 

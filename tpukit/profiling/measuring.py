@@ -1,0 +1,154 @@
+"""Timing a step without the tracer, which slows the host, and then tracing it."""
+
+import linecache
+import re
+import statistics
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from tpukit.profiling.analysis import analyse, roofline_of
+from tpukit.profiling.capture import capture, marker
+from tpukit.profiling.compilation import CompileWatch
+from tpukit.profiling.intervals import covered
+from tpukit.profiling.records import Roofline
+from tpukit.profiling.result import PARTS, Profile
+from tpukit.profiling.xplane import read_trace
+
+_WINDOW_SECONDS = 0.02  # Calls are queued for this long before one wait, as a loop queues them.
+_TIMING_SECONDS = 0.2
+_SLOW_SECONDS = 1.0
+_MOST_TRACER_COST = 2.0  # A larger difference between the two timings is the machine's doing.
+MOST_WINDOWS = 9
+"""Of all kinds: the first, the timed and the traced."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Something to profile, which has run once."""
+
+    framework: str
+    chip: str | None
+    """None on a CPU."""
+    prepare: Callable[[int], Callable[[], object]]
+    """Gives a function that takes so many steps, and waits for them."""
+    fewest_steps: int
+    most_steps: int
+    """Of one window: the steps that are started before one wait."""
+    lockstep: bool = False
+    """The hosts of one job must take the same steps, so no clock may choose how many."""
+
+
+def measure(subject: Subject, watch: CompileWatch) -> Profile:
+    """The profile of the step alone. `watch` has seen its first call."""
+    compiling: list[float] = []
+
+    def window(steps: int, number: int | None = None) -> float:
+        work = subject.prepare(steps)
+        with nullcontext() if number is None else marker(subject.framework, number, steps):
+            watch.skip()
+            started = time.perf_counter()
+            work()
+            seconds = time.perf_counter() - started
+        compiling.append(watch.note())
+        return seconds
+
+    steps, timed, traced = subject.most_steps, 3, 3
+    pace = window(subject.fewest_steps) / subject.fewest_steps
+    if not subject.lockstep:
+        steps = max(subject.fewest_steps, min(steps, round(_WINDOW_SECONDS / pace)))
+        timed = max(3, min(MOST_WINDOWS - 4, round(_TIMING_SECONDS / (pace * steps))))
+        if pace * steps > _SLOW_SECONDS and not compiling[0]:
+            timed = traced = 1
+    times = [window(steps) for _ in range(timed)]
+    steady = [seconds for seconds, lost in zip(times, compiling[1:], strict=True) if not lost]
+    step_seconds = statistics.median(steady or times) / steps
+    few = min(steps, 32)  # A device drops events from a long trace.
+    serialized = capture(
+        subject.framework, lambda: times.extend(window(few, number) for number in range(traced))
+    )
+
+    trace = read_trace(serialized)
+    if subject.framework == "tensorflow":
+        from tpukit.profiling.tensorflow_graphs import explain
+
+        explain(trace)
+    found = analyse(trace, serialized, _locate)
+    seen = found.accelerator not in (None, "cpu")
+    if subject.chip is not None and not seen:
+        # What ran on the CPU beside it says nothing of how busy the accelerator was.
+        note = (
+            f"The trace has no op of the {subject.chip}. Either the step ran on the CPU, or the "
+            "profiler cannot see the device: on a GPU it needs NVIDIA's CUPTI library."
+        )
+        found = replace(found, shares=dict.fromkeys(PARTS), notes=(*found.notes, note))
+    elif subject.chip is None and found.accelerator is None:
+        waited = sum(covered(trace.waits, each) for each in trace.markers)
+        waited /= sum(each.end - each.start for each in trace.markers)
+        shares = dict.fromkeys(PARTS, 0.0) | {"input": waited or None, "host": 1 - waited}
+        found = replace(found, device="CPU", accelerator="cpu", shares=shares)
+    if found.accelerator == "cpu":
+        roofline = _cpu_roofline(found.device_count) if found.ops else None
+    else:
+        roofline = found.roofline or roofline_of(subject.chip)
+    again = sum(compiling[1:])
+    return replace(
+        found,
+        steps=timed * steps,
+        step_seconds=step_seconds,
+        shares=_without_tracer(found, step_seconds),
+        flops_per_second=rescale_rate(found, step_seconds),
+        roofline=roofline,
+        compilations=watch.compilations,
+        compile_seconds=sum(compiling),
+        recompile_share=min(1.0, again / sum(times)),
+    )
+
+
+def rescale_rate(found: Profile, step_seconds: float) -> float | None:
+    """The same FLOPs a step, at another pace."""
+    if found.flops_per_second is None or found.step_seconds is None:
+        return None
+    return found.flops_per_second * found.step_seconds / step_seconds
+
+
+def _without_tracer(found: Profile, step_seconds: float) -> dict[str, float | None]:
+    """The time that tracing added to a step was the host's, so it is taken from that share."""
+    shares, host = dict(found.shares), found.shares["host"]
+    if host is None or host > 1 - 1e-9 or not found.step_seconds:
+        return shares
+    scale = min(max(1.0, found.step_seconds / step_seconds), _MOST_TRACER_COST, 1 / (1 - host))
+    shares = {part: share and share * scale for part, share in shares.items()}
+    return shares | {"host": max(0.0, 1 - (1 - host) * scale)}
+
+
+def _locate(file: str, line: int) -> tuple[str, str | None]:
+    code = linecache.getline(file, line).strip() or None
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    # A cell's file has a meaningless name. Colab's IPython is too old to give the cell's.
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    if name_cell and (cell := name_cell(file)):
+        file = cell[1]
+    elif re.search(r"ipykernel_\d+[/\\]\d+\.py$|ipython-input-", file):
+        file = "cell"
+    return f"{file}:{line}", code
+
+
+def _cpu_roofline(devices: int) -> Roofline:
+    flops, bandwidth = _cpu_rates()
+    return Roofline(flops / devices, bandwidth / devices, measured=True)
+
+
+@cache
+def _cpu_rates() -> tuple[float, float]:
+    square, long = np.ones((768, 768), np.float32), np.ones(2**23, np.float32)
+    copy = long.copy()
+    product = min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
+    copying = min(timeit.repeat(lambda: np.copyto(copy, long), number=1, repeat=5))
+    return 2 * len(square) ** 3 / product, 2 * long.nbytes / copying

@@ -1,0 +1,223 @@
+"""`Profile`: where a step's time goes, with a verdict."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpukit.display import (
+    Card,
+    Displayable,
+    format_bytes,
+    format_count,
+    format_number,
+    format_seconds,
+)
+from tpukit.errors import Error
+from tpukit.profiling import verdict
+from tpukit.profiling.records import Memory, Op, Roofline, Span
+
+if TYPE_CHECKING:
+    from tpukit.profiling.comparison import Comparison
+    from tpukit.profiling.xprof import XProf
+
+PARTS = ("compute", "collectives", "input", "host")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Profile(Displayable):
+    """Where the time went. None means unknown."""
+
+    _view = "profile_panel"
+
+    device: str
+    accelerator: str | None
+    device_count: int = 1
+    steps: int | None
+    """How many steps `step_seconds` stands for."""
+    step_seconds: float | None
+    shares: Mapping[str, float | None]
+    """Of the time, for each of `PARTS`. An unknown wait for input is within the host's share."""
+    batch_size: int | None = None
+    ops: tuple[Op, ...] = ()
+    """The slowest first."""
+    layers: tuple[Op, ...] = ()
+    """The ops, summed by layer."""
+    flops_per_second: float | None = None
+    """Of one device, over the whole step."""
+    roofline: Roofline | None = None
+    memory: Memory = field(default_factory=Memory)
+    timeline: tuple[Span, ...] = ()
+    compilations: int | None = None
+    """How often the step was compiled."""
+    compile_seconds: float | None = None
+    """In all."""
+    recompile_share: float = 0
+    """Of all the time, what went to compiling the step after its first time."""
+    validation_seconds: float | None = None
+    """In the whole run."""
+    precision: str | None = None
+    notes: tuple[str, ...] = ()
+    """What limits these figures."""
+    _trace: bytes = b""
+
+    def _seconds(self, part: str) -> float | None:
+        share = self.shares[part]
+        return None if share is None or self.step_seconds is None else share * self.step_seconds
+
+    @property
+    def compute_seconds(self) -> float | None:
+        """Of each step, with ops running on the device."""
+        return self._seconds("compute")
+
+    @property
+    def collective_seconds(self) -> float | None:
+        """Of each step, with devices exchanging values and computing nothing meanwhile."""
+        return self._seconds("collectives")
+
+    @property
+    def input_seconds(self) -> float | None:
+        """Of each step, with the device idle for want of data."""
+        return self._seconds("input")
+
+    @property
+    def host_seconds(self) -> float | None:
+        """Of each step, with the device idle for any other reason."""
+        return self._seconds("host")
+
+    @property
+    def device_seconds(self) -> float | None:
+        """Compute and collectives together."""
+        compute = self.compute_seconds
+        return None if compute is None else compute + (self.collective_seconds or 0)
+
+    @property
+    def idle_share(self) -> float | None:
+        """Of the time, how much the device did no work."""
+        compute = self.shares["compute"]
+        return None if compute is None else max(0, 1 - compute - (self.shares["collectives"] or 0))
+
+    @property
+    def examples_per_second(self) -> float | None:
+        if not self.batch_size or not self.step_seconds:
+            return None
+        return self.batch_size / self.step_seconds
+
+    @property
+    def flops_utilisation(self) -> float | None:
+        """`flops_per_second` over the device's peak."""
+        if self.flops_per_second is None or self.roofline is None:
+            return None
+        return self.flops_per_second / self.roofline.flops_per_second
+
+    @property
+    def bottleneck(self) -> str | None:
+        """One of "recompilation", "input", "host", "collectives" and "compute"."""
+        return verdict.bottleneck(self)
+
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """What to change, the most useful first."""
+        return tuple(verdict.advice(self))
+
+    def compare(self, before: "Profile") -> "Comparison":
+        """This profile against an earlier one: `after.compare(before)`."""
+        from tpukit.profiling.comparison import Comparison
+
+        if not isinstance(before, Profile):
+            raise Error(
+                f"compare got a {type(before).__name__}. Pass another profile, as in "
+                "run.profile().compare(earlier_run.profile())."
+            )
+        return Comparison(before, self)
+
+    def xprof(self) -> "XProf":
+        """Serve the full XProf for this trace on loopback, until `.close()` or Python's exit."""
+        from tpukit.profiling.xprof import serve
+
+        return serve(self._whole_trace())
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the trace as an `.xplane.pb` file, which `tk.profile` and XProf read."""
+        target = Path(path).expanduser()
+        if target.is_dir():
+            target /= "profile"
+        if not target.name.endswith(".xplane.pb"):  # XProf looks for no other name.
+            target = target.with_name(f"{target.name.removesuffix('.pb')}.xplane.pb")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(self._whole_trace())
+        except OSError as error:
+            raise Error(f"{target} cannot be written: {error.strerror}. Choose another.") from None
+        return target
+
+    def _whole_trace(self) -> bytes:
+        if not self._trace:
+            raise Error("This profile has no trace. Make one with tk.profile or run.profile.")
+        return self._trace
+
+    @property
+    def title(self) -> str:
+        ending = f"limited by {self.bottleneck}" if self.bottleneck else "no verdict"
+        return f"Profile on {self.device}: {ending}"
+
+    def facts(self) -> tuple[tuple[str, str], ...]:
+        """The figures besides the split, in words."""
+        step = format_duration(self.step_seconds)
+        if self.examples_per_second:
+            step += f", {format_number(self.examples_per_second)} examples/s"
+        used = format_share(self.flops_utilisation)
+        if self.roofline and self.flops_utilisation is not None:
+            used += " of NumPy's rate" if self.roofline.measured else " of the peak"
+        memory = format_bytes(self.memory.peak_bytes)
+        if self.memory.peak_bytes and self.memory.limit_bytes:
+            memory += f" of {format_bytes(self.memory.limit_bytes)}"
+        compiling = "unknown" if self.compilations is None else "none seen"
+        if self.compilations:
+            times = format_count(self.compilations, "time")
+            compiling = f"{times}, {format_seconds(self.compile_seconds)}"
+        return (
+            ("Step", step),
+            ("Device idle", format_share(self.idle_share)),
+            ("FLOPs used", used),
+            ("Memory", memory),
+            ("Compiled", compiling),
+        )
+
+    def part(self, name: str) -> str:
+        """One of `PARTS`, in words."""
+        share, seconds = format_share(self.shares[name]), self._seconds(name)
+        return share if seconds is None else f"{format_duration(seconds)} ({share})"
+
+    def card(self) -> Card:
+        step, *others = self.facts()
+        ops = [
+            f"{format_share(op.share):>5} {op.name}" + (f" ({op.place})" if op.place else "")
+            for op in self.ops[:3]
+        ]
+        rows = (
+            step,
+            *((name.capitalize(), self.part(name)) for name in PARTS),
+            *others,
+            *(("" if number else "Top ops", op) for number, op in enumerate(ops)),
+            *(("Advice", line) for line in self.advice),
+            *(("Note", note) for note in self.notes),
+        )
+        return Card(self.title, rows)
+
+    def __repr__(self) -> str:
+        return f"<{self.title}>"
+
+
+def format_share(share: float | None) -> str:
+    if share is None:
+        return "unknown"
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def format_duration(seconds: float | None) -> str:
+    """As `format_seconds`, down to the microseconds that an op may take."""
+    if seconds is None or seconds >= 0.9995e-3:
+        return format_seconds(seconds)
+    return f"{seconds * 1e6:.3g} µs" if seconds >= 1e-8 or not seconds else "<0.01 µs"

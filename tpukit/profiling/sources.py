@@ -1,0 +1,66 @@
+"""From an op's scopes and call stack to the layer and the line that a user would look at."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_OWN = Path(__file__).parents[1].as_posix()
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|^<(frozen|embedded)")
+_WRAPPERS = re.compile(r"/(transforms|jax|tensorflow|IPython|ipykernel)/")
+_PLUMBING = re.compile(
+    r"while(_\d+)?|body|cond|closed_call|checkpoint|remat\w*|rematted_computation|shard_map|"
+    r"branch_\d+_fun|custom_[jv][vj]p_call\w*|.*->.*|_\d+|\w*PartitionedCall(_\d+)?|"
+    r"gradient_tape|gradients|replica_\d+|"
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def source_of(stack: Sequence[Frame]) -> tuple[str, int] | None:
+    """The innermost line of the model's own code, or else of a library. Stacks run outward."""
+    inside: list[Frame] = []
+    for frame in stack:
+        file = frame.file.replace("\\", "/")
+        if file.startswith(f"{_OWN}/models/") or not is_library(file):
+            return frame.file, frame.line
+        inside.append(frame)
+        if _is_own(file):
+            break  # Further out is only the line that called tpukit.
+    callers = [frame for frame in inside if "/tensorflow/python/" not in frame.file] or inside
+    return (callers[0].file, callers[0].line) if callers else None
+
+
+def is_library(file: str) -> bool:
+    return _is_own(file) or bool(_LIBRARY.search(file))
+
+
+def _is_own(file: str) -> bool:
+    return file.startswith(f"{_OWN}/")
+
+
+def layer_of(path: str, stack: Sequence[Frame] = ()) -> str | None:
+    """The named scopes around an op. NNX names none, so then the classes that were called."""
+    bare = re.sub(r"\w+\(|\)", "", re.sub(r"\bp?jit\([^()]*\)", "", path.split(";")[0]))
+    if scopes := [scope for scope in bare.split("/")[:-1] if not _PLUMBING.fullmatch(scope)]:
+        return "/".join(scopes)
+    classes = []
+    for file, _, function in stack:
+        if _is_own(file) and not file.startswith(f"{_OWN}/models/"):
+            break
+        if "/optax/" in file:
+            return "loss" if "/losses/" in file else "optimizer"
+        if function.endswith(".__call__") and not _WRAPPERS.search(file):
+            classes.append(function.split(".")[-2])
+    return "/".join(reversed(classes)) or None
+
+
+def describe(path: str) -> str:
+    """What the framework called the operation, as in "dot_general, backward"."""
+    path = path.split(";")[0]
+    backward = re.search(r"transpose\(|gradient_tape/|gradients/", path)
+    return path.rpartition("/")[2] + (", backward" if backward else "")

@@ -1,0 +1,81 @@
+"""A trace in plain terms, whichever framework and device it came from. Times are in seconds."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Interval = tuple[float, float]
+
+_KINDS = {
+    "loop": r"^(while|call|conditional)$",
+    "input": r"infeed",
+    "collective": r"all.?reduce|all.?gather|all.?to.?all|reduce.?scatter|collective|nccl|"
+    r"crossreplica",
+    "matrix": r"^dot$|conv(?!ert)|matmul|gemm|einsum|cudnn\$fmha",
+    "copy": r"^copy(-start|-done)?$|^memcpy|^(send|recv)(-done)?$|data formatting|outfeed",
+}
+
+
+def kind_of(operation: str) -> str:
+    """One of `_KINDS` or "other", for an HLO opcode, a TensorFlow op type or a kernel's name."""
+    found = (kind for kind, words in _KINDS.items() if re.search(words, operation, re.IGNORECASE))
+    return next(found, "other")
+
+
+@dataclass(eq=False)
+class Site:
+    """One operation of a program, which may run many times. None means unknown."""
+
+    name: str
+    kind: str
+    identity: object
+    """Sites with the same are one op: a GPU kernel serves many layers."""
+    path: str = ""
+    """The framework's name for it, with its scopes."""
+    layer: str | None = None
+    source: tuple[str, int] | None = None
+    flops: float | None = None
+    bytes_accessed: float | None = None
+
+
+class Event(NamedTuple):
+    start: float
+    end: float
+    site: Site
+
+
+class Marker(NamedTuple):
+    start: float
+    end: float
+    steps: int = 1
+
+
+@dataclass
+class Device:
+    name: str
+    events: list[Event] = field(default_factory=list)
+    markers: list[Marker] = field(default_factory=list)
+
+
+@dataclass
+class Trace:
+    accelerator: str = "cpu"
+    chip: str | None = None
+    peak_flops: float | None = None
+    peak_bytes_per_second: float | None = None
+    devices: list[Device] = field(default_factory=list)
+    markers: list[Marker] = field(default_factory=list)
+    """Steps as the host marked them."""
+    captured: bool = False
+    """Whether tpukit made it: each marker then ends only when the devices have."""
+    waits: list[Interval] = field(default_factory=list)
+    """For input."""
+    compilations: set[tuple[float, float, str]] = field(default_factory=set)
+    """The calls that compiled, each with its function's name."""
+    allocations: dict[str, list[tuple[float, int, int]]] = field(default_factory=dict)
+    """For each allocator: a time, the bytes in use then, and the bytes still free."""
+    planned_bytes: dict[str, int] = field(default_factory=dict)
+    """What the compiler set aside for the largest program that ran."""
+    functions: set[str] = field(default_factory=set)
+    """The TensorFlow functions that ran."""
+    warnings: list[str] = field(default_factory=list)

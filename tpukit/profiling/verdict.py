@@ -1,0 +1,115 @@
+"""What holds a step back, and what to do about it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tpukit.display import format_seconds
+
+if TYPE_CHECKING:
+    from tpukit.profiling.result import Profile
+
+_BUSY = 0.6  # The device is the limit only while it works for at least this share of a step.
+_WORTH_FIXING = 0.2
+_RECOMPILING = 0.3
+_USUAL_COMPILATIONS = 2  # A state that comes back on other devices, or a last short batch.
+
+
+def bottleneck(profile: "Profile") -> str | None:
+    if (profile.compilations or 0) > _USUAL_COMPILATIONS and (
+        profile.recompile_share >= _RECOMPILING
+    ):
+        return "recompilation"
+    share = {part: value or 0 for part, value in profile.shares.items()}
+    if profile.shares["compute"] is None:
+        return "input" if share["input"] > 1 - _BUSY else None
+    if share["compute"] >= _BUSY:
+        return "compute"
+    if share["compute"] + share["collectives"] >= _BUSY and share["collectives"] < _WORTH_FIXING:
+        return "compute"
+    return max(("input", "host", "collectives"), key=share.__getitem__)
+
+
+def advice(profile: "Profile") -> Iterator[str]:
+    main = profile.bottleneck
+    if main is None:
+        yield (
+            "The trace holds no op of a device. Capture while steps run, and wait for their "
+            "results before stopping. On a GPU, the profiler also needs NVIDIA's CUPTI library."
+        )
+    elif main == "recompilation":
+        yield (
+            f"The step was compiled {profile.compilations} times, which took "
+            f"{format_seconds(profile.compile_seconds)}. Each new shape compiles again: pad your "
+            "batches to a few fixed shapes. So does each new static argument or new function: "
+            "pass changing numbers as arrays, and call jit or tf.function once, outside the loop."
+        )
+        return  # Compiling distorts every other figure.
+    elif main == "compute":
+        yield from _for_compute(profile)
+    else:
+        yield _for_waiting(profile, main)
+    for part in ("input", "host", "collectives"):
+        if part != main and (profile.shares[part] or 0) >= _WORTH_FIXING:
+            yield _for_waiting(profile, part)
+    yield from _besides(profile)
+
+
+def _for_waiting(profile: "Profile", part: str) -> str:
+    share = f"{profile.shares[part]:.0%} of the time"
+    if part == "input":
+        return (
+            f"The device waits for data {share}. Do slow per-example work once, ahead of "
+            "training, and pass the result as arrays; or read in parallel and prefetch."
+        )
+    if part == "collectives":
+        return (
+            f"The devices wait for one another {share}. Give each more work between exchanges: "
+            "a larger batch, fewer devices, or no FSDP if the model fits without it."
+        )
+    unmarked = " A slow loader of your own would show here too." * (profile.shares["input"] is None)
+    return (
+        f"The device waits for the host {share}: the step is too small to fill it, or Python runs "
+        "between ops. Use a larger batch, compile the whole step as one function, and read no "
+        f"result, as with float(loss), inside the loop.{unmarked}"
+    )
+
+
+def _for_compute(profile: "Profile") -> Iterator[str]:
+    start = "The device is busy for most of the time"
+    ops, roofline = profile.ops, profile.roofline
+    copying = sum(op.share for op in ops if op.kind == "copy")
+    streaming = sum(op.share for op in ops if roofline and roofline.limit(op) == "memory")
+    halved = profile.accelerator == "cpu" or profile.precision in ("bfloat16", "float16")
+    if copying > 0.5:
+        yield (
+            f"{start}, but {copying:.0%} of that is copying. Keep arrays on the device and in one "
+            "layout, and donate the arguments that a step replaces."
+        )
+    elif streaming > 0.5:
+        yield (
+            f"{start}, and {streaming:.0%} of that is in ops that memory's speed limits. A larger "
+            "batch does more with each weight that is read"
+            + ("." if halved else ", and half precision halves the bytes.")
+        )
+    elif profile.accelerator == "cpu":
+        yield f"{start}. Only a smaller model, or a GPU or TPU, will help much."
+    elif halved:
+        yield f"{start}. Only a smaller model, or more or faster chips, will help much."
+    else:
+        yield f"{start}. Compute in bfloat16 or float16 if you do not yet, or use a faster chip."
+    if ops and ops[0].share >= _WORTH_FIXING:
+        place = f" ({ops[0].place})" if ops[0].place else ""
+        yield f"Look first at {ops[0].name}{place}: it takes {ops[0].share:.0%} of the ops' time."
+
+
+def _besides(profile: "Profile") -> Iterator[str]:
+    peak, limit = profile.memory.peak_bytes, profile.memory.limit_bytes
+    if peak and limit and peak > 0.9 * limit:
+        yield f"Memory is {peak / limit:.0%} full. Accumulate gradients, or shard with FSDP."
+    if profile.validation_seconds is None or not profile.steps or not profile.step_seconds:
+        return  # Only a run has a whole to compare these with.
+    training = profile.step_seconds * profile.steps
+    if (profile.compile_seconds or 0) > training:
+        yield "Compiling took longer than training. It is paid once, so it fades in a longer run."
+    if profile.validation_seconds > training:
+        yield "Validating took longer than training. Raise validate_every."
