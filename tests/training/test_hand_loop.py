@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from tpukit.profiling.profile import Profile, divide_step
 
 import tpukit as tk
 from tests.support import blobs, on_eight, steps_of, values
 from tpukit.data.order import EndlessOrder
-from tpukit.profiling.profile import Profile, divide_step
 
 
 @partial(jax.jit, donate_argnums=0)

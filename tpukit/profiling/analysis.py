@@ -14,8 +14,8 @@ from tpukit.profiling.sources import describe
 from tpukit.profiling.timeline import sample_timeline
 from tpukit.profiling.trace import Device, Event, Marker, Site, Trace
 
-SMALL_OP_SECONDS = 10e-6
-"""A CPU spends most of a shorter op on starting it, which is the host's work."""
+_SMALL_OP_SECONDS = 10e-6
+"""A CPU spends much of a shorter op on starting it, which is the host's work."""
 _CURVE_POINTS = 200
 
 Locate = Callable[[str, int], tuple[str, str | None]]
@@ -43,12 +43,10 @@ def analyse(trace: Trace, serialized: bytes, locate: Locate = _plainly) -> Profi
 
     durations: defaultdict[Site, list[float]] = defaultdict(list)
     for device in working:
-        for start, end, site in _within(device.events, windows[device.name]):
+        for start, end, site, own_seconds in _within(device.events, windows[device.name]):
             if site.kind != "loop":
-                durations[site].append(end - start)
-    small = set[Site]()
-    if trace.accelerator == "cpu":  # By the median, which a busy machine does not move.
-        small = {s for s, times in durations.items() if statistics.median(times) < SMALL_OP_SECONDS}
+                durations[site].append(own_seconds or end - start)
+    small = _small_ops(durations) if trace.accelerator == "cpu" else {}
     divisor = max(1, steps) * len(working)
     compiled = [call for call in trace.compilations if any(covered([call], each) for each in main)]
     repeated, count = next(iter(Counter(call[2] for call in compiled).most_common(1)), ("", 0))
@@ -115,13 +113,31 @@ def _within(events: list[Event], windows: list[Marker]) -> list[Event]:
     return [each for low, high, _ in windows for each in events if low <= each.start < high]
 
 
+def _small_ops(durations: dict[Site, list[float]]) -> dict[Site, float]:
+    """How much of each run of a short op to count as computing: the shorter, the less.
+
+    It goes by the median, which a busy machine does not move.
+    """
+    usual = {site: statistics.median(times) for site, times in durations.items()}
+    return {
+        site: each**2 / _SMALL_OP_SECONDS
+        for site, each in usual.items()
+        if each < _SMALL_OP_SECONDS
+    }
+
+
 def _shares(
-    trace: Trace, judged: list[tuple[Device, list[Marker]]], small: set[Site]
+    trace: Trace, judged: list[tuple[Device, list[Marker]]], small: dict[Site, float]
 ) -> dict[str, float | None]:
     """Computing hides whatever goes on beside it, and collectives hide a wait for input."""
     rows = []
     for device, windows in judged:
-        events = [event for event in device.events if event.site not in small]
+        events = [
+            Event(each.start, min(each.end, each.start + small[each.site]), each.site)
+            if each.site in small
+            else each
+            for each in device.events
+        ]
         feeding = union(event for event in events if event.site.kind == "input")
         ops = [event for event in events if event.site.kind not in ("input", "loop")]
         computing = union(event for event in ops if event.site.kind != "collective")
@@ -145,7 +161,7 @@ def _shares(
     if not (total := sum(sum(row.values()) for row in rows)):
         return dict.fromkeys(PARTS)
     shares: dict[str, float | None] = {
-        part: max(0.0, sum(row[part] for row in rows) / total) for part in PARTS
+        part: max(0.0, round(sum(row[part] for row in rows) / total, 12)) for part in PARTS
     }
     if not trace.waits and not shares["input"]:
         shares["input"] = None  # Nothing marked it, which does not mean that there was none.
@@ -183,6 +199,7 @@ def _rank(
                 calls=sum(len(durations[site]) for site in sites) / divisor,
                 kind=first.kind,
                 operation=None if by_layer else describe(first.path) or None,
+                shape=None if by_layer else first.shape,
                 layer="/".join(shared) or None,
                 source=source,
                 code=code,

@@ -33,15 +33,18 @@ def profile_call(function: Callable[..., Any], args: tuple[Any, ...], state: Any
         calls.framework = _framework(held_by(result), held)
         del first_call, result
         lockstep = calls.framework == "jax" and jax.process_count() > 1
+        shapes = [_shape(leaf) for leaf in jax.tree.leaves(args) if hasattr(leaf, "shape")]
         subject = Subject(
-            calls.framework, _chip(calls.framework), calls.prepare, 1, calls.most, lockstep
+            calls.framework, _chip(calls.framework), calls.prepare, 1, calls.most, lockstep, shapes
         )
         found = measure(subject, watch)
     return replace(found, compile_seconds=first_seconds + (found.compile_seconds or 0))
 
 
 class _Calls:
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], held: list[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], held: list[Any]
+    ) -> None:
         import jax
 
         self.framework = "jax"
@@ -130,6 +133,12 @@ def _copy(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return copies
 
 
+def _shape(array: Any) -> tuple[int, ...]:
+    """On one device."""
+    sharding = getattr(array, "sharding", None)
+    return sharding.shard_shape(array.shape) if sharding else tuple(array.shape)
+
+
 def _arrays(tree: Any) -> list[Any]:
     jax = sys.modules["jax"]
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
@@ -160,4 +169,6 @@ def _chip(framework: str) -> str | None:
     if config.list_logical_devices("TPU"):
         return "TPU"
     gpus = config.get_visible_devices("GPU")
-    return config.experimental.get_device_details(gpus[0]).get("device_name", "GPU") if gpus else None
+    return (
+        config.experimental.get_device_details(gpus[0]).get("device_name", "GPU") if gpus else None
+    )

@@ -58,10 +58,13 @@ def _jax_recording(folder: str) -> Iterator[None]:
         try:
             with _without_tensorflow():
                 jax.profiler.stop_trace()
-        except BaseException:
+        except BaseException as error:
             # If writing fails, JAX still holds the session, and would refuse every later one.
             jax._src.profiler._profile_state.reset()
-            raise
+            if not isinstance(
+                error, RuntimeError
+            ):  # Otherwise `capture` misses the file, and says so.
+                raise
 
 
 @contextmanager

@@ -11,7 +11,13 @@ from tpukit.profiling.sources import Frame, layer_of, source_of
 from tpukit.profiling.trace import Site, kind_of
 
 # By XLA's PrimitiveType. The rest take a byte, or less.
-_ELEMENT_BYTES = {3: 2, 7: 2, 10: 2, 16: 2, 4: 4, 8: 4, 11: 4, 5: 8, 9: 8, 12: 8, 15: 8, 18: 16}
+_TYPES = dict(
+    enumerate(
+        ["pred", "s8", "s16", "s32", "s64", "u8", "u16", "u32", "u64", "f16", "f32", "f64"], 1
+    )
+)
+_TYPES |= {15: "c64", 16: "bf16", 18: "c128"}
+_ELEMENT_BYTES = {key: int(name.lstrip("subfc")) // 8 for key, name in _TYPES.items() if key > 1}
 _MOVES = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "broadcast"),
     *("copy", "transpose", "slice", "dynamic-slice", "dynamic-update-slice", "gather", "iota"),
@@ -33,6 +39,17 @@ class Program:
             for peers in self._computations.values()
             for instruction in peers.values()
         }
+        self._users = {
+            peers[number].name: instruction
+            for instruction, peers in self._named.values()
+            for number in instruction.operand_ids
+            if number in peers
+        }
+        self.op_names = self._named.keys()
+
+    def argument_shapes(self) -> list[tuple[int, ...]]:
+        entry = self._computations[self._proto.hlo_module.entry_computation_id].values()
+        return [tuple(each.shape.dimensions) for each in entry if each.opcode == "parameter"]
 
     def planned_bytes(self) -> dict[str, int]:
         """The buffers of one device. An output that reuses a donated argument counts once."""
@@ -45,10 +62,10 @@ class Program:
                 )
         return parts if any(parts.values()) else {}
 
-    def explain(self, site: Site) -> None:
+    def explained(self, site: Site) -> Site:
         """Fill in what the program knows of the op with this name."""
         if site.name not in self._named:
-            return
+            return site
         outer, peers = self._named[site.name]
         parts = list(self._parts(outer, peers))
         kinds = [kind_of(part.custom_call_target or part.opcode) for part, _ in parts]
@@ -56,15 +73,28 @@ class Program:
         main = next((kind for kind in ("collective", "matrix") if kind in kinds), None)
         site.kind = main or kind_of(outer.opcode)
         leading = [part for (part, _), kind in zip(parts, kinds, strict=True) if kind == main]
-        for part in (*leading, outer, *(part for part, _ in reversed(parts))):
+        for part in (*leading, outer, *(part for part, _ in reversed(parts)), *self._heirs(outer)):
             if part.metadata.op_name:
                 stack = self._stack(part.metadata)
                 site.path, site.source = part.metadata.op_name, source_of(stack)
                 site.layer = layer_of(site.path, stack)
                 break
+        result = (outer.shape.tuple_shapes or [outer.shape])[0]
+        site.shape = (
+            f"{_TYPES.get(result.element_type, '')}[{','.join(map(str, result.dimensions))}]"
+        )
         flops = [_flops(part, _operands(part, its_peers)) for part, its_peers in parts]
         site.flops = None if None in flops else sum(filter(None, flops))
         site.bytes_accessed = _bytes_accessed(outer, _operands(outer, peers), parts)
+        return site
+
+    def _heirs(self, instruction: Any) -> Iterator[Any]:
+        """An op that the compiler added has no source, and takes that of the op that it feeds."""
+        for _ in range(3):
+            instruction = self._users.get(instruction.name)
+            if instruction is None or instruction.opcode in ("tuple", "while", "call"):
+                return
+            yield instruction
 
     def _parts(self, instruction: Any, peers: dict[int, Any]) -> Iterator[tuple[Any, Any]]:
         if instruction.opcode not in ("fusion", "async-start", "async-done"):

@@ -5,19 +5,16 @@ import re
 import statistics
 import sys
 import time
-import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
-
-import numpy as np
 
 from tpukit.profiling.analysis import analyse, roofline_of
 from tpukit.profiling.capture import capture, marker
 from tpukit.profiling.compilation import CompileWatch
+from tpukit.profiling.cpu_peak import cpu_roofline
 from tpukit.profiling.intervals import covered
-from tpukit.profiling.records import Roofline
+from tpukit.profiling.programs import Shapes
 from tpukit.profiling.result import PARTS, Profile
 from tpukit.profiling.xplane import read_trace
 
@@ -43,6 +40,8 @@ class Subject:
     """Of one window: the steps that are started before one wait."""
     lockstep: bool = False
     """The hosts of one job must take the same steps, so no clock may choose how many."""
+    arguments: Shapes = ()
+    """Of its compiled program, on one device."""
 
 
 def measure(subject: Subject, watch: CompileWatch) -> Profile:
@@ -74,7 +73,7 @@ def measure(subject: Subject, watch: CompileWatch) -> Profile:
         subject.framework, lambda: times.extend(window(few, number) for number in range(traced))
     )
 
-    trace = read_trace(serialized)
+    trace = read_trace(serialized, subject.arguments)
     if subject.framework == "tensorflow":
         from tpukit.profiling.tensorflow_graphs import explain
 
@@ -93,21 +92,22 @@ def measure(subject: Subject, watch: CompileWatch) -> Profile:
         waited /= sum(each.end - each.start for each in trace.markers)
         shares = dict.fromkeys(PARTS, 0.0) | {"input": waited or None, "host": 1 - waited}
         found = replace(found, device="CPU", accelerator="cpu", shares=shares)
+    shares = _without_tracer(found, step_seconds)
+    found = _at_own_pace(found, step_seconds, shares)
     if found.accelerator == "cpu":
-        roofline = _cpu_roofline(found.device_count) if found.ops else None
+        roofline = cpu_roofline(found) if found.ops else None
     else:
         roofline = found.roofline or roofline_of(subject.chip)
-    again = sum(compiling[1:])
     return replace(
         found,
         steps=timed * steps,
         step_seconds=step_seconds,
-        shares=_without_tracer(found, step_seconds),
+        shares=shares,
         flops_per_second=rescale_rate(found, step_seconds),
         roofline=roofline,
         compilations=watch.compilations,
         compile_seconds=sum(compiling),
-        recompile_share=min(1.0, again / sum(times)),
+        recompile_share=min(1.0, sum(compiling[1:]) / sum(times)),
     )
 
 
@@ -123,32 +123,34 @@ def _without_tracer(found: Profile, step_seconds: float) -> dict[str, float | No
     shares, host = dict(found.shares), found.shares["host"]
     if host is None or host > 1 - 1e-9 or not found.step_seconds:
         return shares
-    scale = min(max(1.0, found.step_seconds / step_seconds), _MOST_TRACER_COST, 1 / (1 - host))
+    slowdown = min(max(1.0, found.step_seconds / step_seconds), _MOST_TRACER_COST)
+    scale = min(slowdown, (1 - host / 4) / (1 - host))  # Some of the host's time was its own.
     shares = {part: share and share * scale for part, share in shares.items()}
     return shares | {"host": max(0.0, 1 - (1 - host) * scale)}
 
 
+def _at_own_pace(found: Profile, step_seconds: float, shares: dict[str, float | None]) -> Profile:
+    """On a CPU the tracer slows the ops themselves, so their times are brought back in line."""
+    if found.accelerator != "cpu" or not found.compute_seconds:
+        return found
+    scale = min(1.0, (shares["compute"] or 0) * step_seconds / found.compute_seconds)
+    ops, layers = (
+        tuple(replace(op, seconds=op.seconds * scale) for op in each)
+        for each in (found.ops, found.layers)
+    )
+    return replace(found, ops=ops, layers=layers)
+
+
 def _locate(file: str, line: int) -> tuple[str, str | None]:
+    if cell_file := re.search(r"ipykernel_\d+([/\\]\d+\.py)$", file):
+        # A program from the disk's cache names the cell as an earlier kernel did.
+        file = next((name for name in list(linecache.cache) if name.endswith(cell_file[1])), file)
     code = linecache.getline(file, line).strip() or None
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     # A cell's file has a meaningless name. Colab's IPython is too old to give the cell's.
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
     if name_cell and (cell := name_cell(file)):
         file = cell[1]
-    elif re.search(r"ipykernel_\d+[/\\]\d+\.py$|ipython-input-", file):
+    elif cell_file or "ipython-input-" in file:
         file = "cell"
     return f"{file}:{line}", code
-
-
-def _cpu_roofline(devices: int) -> Roofline:
-    flops, bandwidth = _cpu_rates()
-    return Roofline(flops / devices, bandwidth / devices, measured=True)
-
-
-@cache
-def _cpu_rates() -> tuple[float, float]:
-    square, long = np.ones((768, 768), np.float32), np.ones(2**23, np.float32)
-    copy = long.copy()
-    product = min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
-    copying = min(timeit.repeat(lambda: np.copyto(copy, long), number=1, repeat=5))
-    return 2 * len(square) ** 3 / product, 2 * long.nbytes / copying

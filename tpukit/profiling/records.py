@@ -19,6 +19,8 @@ class Op:
     """One of "matrix", "collective", "copy", "input" and "other"."""
     operation: str | None = None
     """What the framework calls it, as in "dot_general, backward"."""
+    shape: str | None = None
+    """Of its result, as in "f32[32,128]"."""
     layer: str | None = None
     source: str | None = None
     """As "file:line", or "In[3]:line" for a cell."""
@@ -40,8 +42,8 @@ class Roofline:
 
     flops_per_second: float
     bytes_per_second: float
-    measured: bool = False
-    """A CPU states no peak, so NumPy's matrix product and copy are timed in its place."""
+    estimated: bool = False
+    """A CPU's is, by timing NumPy's matrix product and copy."""
 
     def limit(self, op: Op) -> str | None:
         """Which of "arithmetic" and "memory" would hold this op back at best."""

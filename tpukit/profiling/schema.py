@@ -23,7 +23,7 @@ SCHEMA = {
     "XEventMetadata": "name:string:2 display_name:string:4 stats:XStat*:5",
     "XStatMetadata": "name:string:2",
     "HloProto": "hlo_module:HloModuleProto:1 buffer_assignment:BufferAssignmentProto:3",
-    "HloModuleProto": "computations:HloComputationProto*:3 "
+    "HloModuleProto": "computations:HloComputationProto*:3 entry_computation_id:int64:6 "
     "stack_frame_index:StackFrameIndexProto:17",
     "HloComputationProto": "instructions:HloInstructionProto*:2 id:int64:5",
     "HloInstructionProto": "name:string:1 opcode:string:2 shape:ShapeProto:3 "

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 _OWN = Path(__file__).parents[1].as_posix()
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|^<(frozen|embedded)")
+_PRIMITIVES = re.compile(r"/tensorflow/python/|/keras/src/(backend|ops|utils)/")
 _WRAPPERS = re.compile(r"/(transforms|jax|tensorflow|IPython|ipykernel)/")
 _PLUMBING = re.compile(
     r"while(_\d+)?|body|cond|closed_call|checkpoint|remat\w*|rematted_computation|shard_map|"
     r"branch_\d+_fun|custom_[jv][vj]p_call\w*|.*->.*|_\d+|\w*PartitionedCall(_\d+)?|"
-    r"gradient_tape|gradients|replica_\d+|"
+    r"gradient_tape|gradients|replica_\d+|_?[A-Z]\w*\.[a-z_][\w.<>]*|"
 )
 
 
@@ -31,7 +32,9 @@ def source_of(stack: Sequence[Frame]) -> tuple[str, int] | None:
         inside.append(frame)
         if _is_own(file):
             break  # Further out is only the line that called tpukit.
-    callers = [frame for frame in inside if "/tensorflow/python/" not in frame.file] or inside
+    callers = [
+        frame for frame in inside if not _is_own(frame.file) and not _PRIMITIVES.search(frame.file)
+    ] or inside
     return (callers[0].file, callers[0].line) if callers else None
 
 
@@ -45,7 +48,7 @@ def _is_own(file: str) -> bool:
 
 def layer_of(path: str, stack: Sequence[Frame] = ()) -> str | None:
     """The named scopes around an op. NNX names none, so then the classes that were called."""
-    bare = re.sub(r"\w+\(|\)", "", re.sub(r"\bp?jit\([^()]*\)", "", path.split(";")[0]))
+    bare = re.sub(r"\w*\(|\)", "", re.sub(r"\bp?jit\([^()]*\)", "", _first(path)))
     if scopes := [scope for scope in bare.split("/")[:-1] if not _PLUMBING.fullmatch(scope)]:
         return "/".join(scopes)
     classes = []
@@ -56,11 +59,17 @@ def layer_of(path: str, stack: Sequence[Frame] = ()) -> str | None:
             return "loss" if "/losses/" in file else "optimizer"
         if function.endswith(".__call__") and not _WRAPPERS.search(file):
             classes.append(function.split(".")[-2])
-    return "/".join(reversed(classes)) or None
+    named = [name for name in classes if name not in ("Sequential", "RngStream", "Rngs")]
+    return "/".join(reversed(named)) or None
+
+
+def _first(path: str) -> str:
+    """An op that the compiler merged from several has all of their names."""
+    return re.split("[;:]", path)[0]
 
 
 def describe(path: str) -> str:
     """What the framework called the operation, as in "dot_general, backward"."""
-    path = path.split(";")[0]
+    path = _first(path)
     backward = re.search(r"transpose\(|gradient_tape/|gradients/", path)
     return path.rpartition("/")[2] + (", backward" if backward else "")

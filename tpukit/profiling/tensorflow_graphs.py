@@ -2,31 +2,45 @@
 
 import gc
 import math
+import re
 from typing import Any
 
 from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
 
-from tpukit.profiling.sources import Frame, source_of
+from tpukit.profiling.sources import Frame, layer_of, source_of
 from tpukit.profiling.trace import Site, Trace, kind_of
 
 
 def explain(trace: Trace) -> None:
     nodes = _nodes(trace.functions)
     for site in {event.site for device in trace.devices for event in device.events}:
-        # Inlining a function puts its caller's name before each of its nodes' names.
-        scopes = site.path.split("/")
-        endings = ("/".join(scopes[start:]) for start in range(len(scopes)))
-        if (node := next((nodes[name] for name in endings if name in nodes), None)) is not None:
-            stack = [Frame(each.filename, each.lineno, each.name) for each in node.traceback or ()]
-            site.source = source_of(stack[::-1]) or site.source
-            if site.bytes_accessed is None:
-                _count(site, node)
+        if (node := _find(nodes, site.path)) is None:
+            continue
+        if site.bytes_accessed is None:
+            _count(site, node)
+        # An op's gradients and constants are named under it, and belong to its layer and line.
+        scope = site.path.replace("gradient_tape/", "").rpartition("/")[0]
+        if (owner := _find(nodes, scope)) is not None and not re.search(
+            "Call|While|If", owner.type
+        ):
+            node, site.layer = owner, layer_of(scope)
+        stack = [Frame(each.filename, each.lineno, each.name) for each in node.traceback or ()]
+        site.source = source_of(stack[::-1]) or site.source
+
+
+def _find(nodes: dict[str, Any], path: str) -> Any:
+    """Inlining a function puts its caller's name before the name of each of its nodes."""
+    scopes = path.split("/")
+    endings = ("/".join(scopes[start:]) for start in range(len(scopes)))
+    return next((nodes[name] for name in endings if name in nodes), None)
 
 
 def _nodes(functions: set[str]) -> dict[str, Any]:
     """Of these functions and those that they call. TensorFlow keeps no list of their graphs."""
     waiting = [
-        each for each in gc.get_objects() if type(each) is AtomicFunction and _name(each) in functions
+        each
+        for each in gc.get_objects()
+        if type(each) is AtomicFunction and _name(each) in functions
     ]
     nodes: dict[str, Any] = {}
     seen = set()

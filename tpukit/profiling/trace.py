@@ -33,6 +33,7 @@ class Site:
     path: str = ""
     """The framework's name for it, with its scopes."""
     layer: str | None = None
+    shape: str | None = None
     source: tuple[str, int] | None = None
     flops: float | None = None
     bytes_accessed: float | None = None
@@ -42,6 +43,8 @@ class Event(NamedTuple):
     start: float
     end: float
     site: Site
+    own_seconds: float | None = None
+    """By a TPU's own clock. `start` and `end` are stretched to fit the host's."""
 
 
 class Marker(NamedTuple):

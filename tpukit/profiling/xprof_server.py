@@ -15,7 +15,9 @@ def main(folder: str, ready: str) -> None:
 
     context = server.TBContext(folder, server.DataProvider(folder), server.TBContext.Flags(False))
     context.hide_capture_profile_button = True
-    site = wsgi.Server(("127.0.0.1", 0), server.make_wsgi_app(profile_plugin.ProfilePlugin(context)))
+    site = wsgi.Server(
+        ("127.0.0.1", 0), server.make_wsgi_app(profile_plugin.ProfilePlugin(context))
+    )
     site.prepare()
     print(f"{ready}{site.bind_addr[1]}", flush=True)
     os.dup2(2, 1)  # Nobody reads that pipe any more, and it would fill.

@@ -89,13 +89,14 @@ def share_out(
         "compute": (alone.shares["compute"] or 0) * scale,
         "collectives": (alone.shares["collectives"] or 0) * scale,
         "input": starved,
-        "host": max(0.0, 1 - busy - (starved or 0)),
+        "host": max(0.0, round(1 - busy - (starved or 0), 12)),
     }
 
 
 def _profile_blocks(trainer: "Trainer") -> Profile:
     """The step alone: a copy of the state, on data that is on the devices already."""
     from tpukit.profiling.measuring import Subject, measure
+    from tpukit.profiling.programs import argument_shapes
 
     engine, length = trainer.engine, trainer.blocks.length
     runtime = engine.runtime
@@ -116,9 +117,14 @@ def _profile_blocks(trainer: "Trainer") -> Profile:
         with engine.scratch():
             prepare(staged, 1)()
             chip = None if runtime.accelerator == "cpu" else runtime.chip or runtime.accelerator
-            most = max(length, 8)
             subject = Subject(
-                runtime.framework, chip, partial(prepare, staged), 2, most, runtime.hosts > 1
+                runtime.framework,
+                chip,
+                partial(prepare, staged),
+                fewest_steps=2,
+                most_steps=max(length, 8),
+                lockstep=runtime.hosts > 1,
+                arguments=argument_shapes(engine.program_text(staged) or ""),
             )
             found = measure(subject, CompileWatch())
     if engine.work and engine.work.bounded and engine.work.flops and found.step_seconds:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tpukit.data.dataset import Dataset
-from tpukit.display import Card, format_number, format_seconds
+from tpukit.display import Card
 from tpukit.training import Evaluation
 from tpukit.training.progress import Progress
 from tpukit.widgets.canvas import headed
@@ -25,8 +25,7 @@ from tpukit.widgets.examples import (
     mixed_rows,
     viewable,
 )
-from tpukit.widgets.scores import class_scores
-from tpukit.widgets.style import BLUE, GREEN, INK, ORANGE, shorten
+from tpukit.widgets.style import BLUE, GREEN, INK, shorten
 
 _LINE_CHARACTERS = 112
 _MOST_CLASSES = 20
@@ -130,6 +129,8 @@ def draw_evaluation(result: Evaluation, figure: Figure) -> None:
 
 
 def _draw_confusion(result: Evaluation, classes: Sequence[str], axes: Any) -> None:
+    from tpukit.widgets.scores import class_scores  # scikit-learn is slow to import.
+
     scores = class_scores(result, _MOST_CLASSES)
     shown, counts = scores.numbers, scores.confusion
     shares = counts / np.maximum(scores.support[:, None], 1)

@@ -145,7 +145,7 @@ def _ops_html(profile: Profile, *, by_layer: bool) -> str:
         return markup.muted("The trace has no op of a device.")
     rows = [
         [
-            _two_lines(op.name, op.operation),
+            _two_lines(op.name, ", ".join(filter(None, (op.operation, op.shape)))),
             _two_lines(op.place.removeprefix(op.name + ", ") if by_layer else op.place, op.code),
             markup.bar(op.share / (ops[0].share or 1), pictures.KINDS[op.kind][1]),
             format_share(op.share),

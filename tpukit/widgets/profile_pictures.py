@@ -51,14 +51,17 @@ def draw_profile(profile: Profile, figure: Figure) -> None:
     rows: list[tuple[float, list[Draw]]] = [(0.85, [draw_split])]
     if profile.ops:
         rows.append((0.55 + 0.22 * min(_MOST_OPS, len(profile.ops)), [draw_ops]))
-        rows.append((2.1, [draw_roofline, draw_memory]))
+        known = profile.memory.peak_bytes or any(op.flops for op in profile.ops)
+        rows.append((2.1 if known else 0.8, [draw_roofline, draw_memory]))
     if profile.timeline:
         rows.append((timeline_inches(profile), [draw_timeline]))
     heights = [inches for inches, _ in rows]
     body = headed(figure, profile.title, [*summary(profile.facts()), *said], sum(heights))
     strips = body.subfigures(len(rows), 1, height_ratios=heights, squeeze=False)[:, 0]
     for strip, (_, draws) in zip(strips, rows, strict=True):
-        for draw, part in zip(draws, strip.subfigures(1, len(draws), squeeze=False)[0], strict=True):
+        for draw, part in zip(
+            draws, strip.subfigures(1, len(draws), squeeze=False)[0], strict=True
+        ):
             draw(profile, part)
 
 
@@ -151,7 +154,7 @@ def draw_roofline(profile: Profile, figure: Any) -> None:
         high = max(ridge * 10, *(point[0] * 2 for point in points))
         rates = [low * roof.bytes_per_second, roof.flops_per_second, roof.flops_per_second]
         axes.plot([low, ridge, high], rates, color=INK, linewidth=1.2)
-        title = "Roofline (against NumPy's rates)" if roof.measured else "Roofline"
+        title = "Roofline (estimated peaks)" if roof.estimated else "Roofline"
     for kind, (label, colour, shape) in KINDS.items():
         if own := [point for point in points if point[2].kind == kind]:
             x, y, ops = zip(*own, strict=True)
@@ -222,7 +225,9 @@ def draw_timeline(profile: Profile, figure: Any) -> None:
             if (room := int(width / scale / end * 115)) >= 7:
                 ink = "black" if span.kind in ("other", "step") else "white"
                 name = shorten(span.name, room)
-                axes.text(left + width / 2, place, name, ha="center", va="center", color=ink, size=7)
+                axes.text(
+                    left + width / 2, place, name, ha="center", va="center", color=ink, size=7
+                )
     axes.set_yticks(range(len(lanes)), lanes)
     # A run's own steps are over, and those that were traced had their data in place.
     title = "Timeline" if profile.validation_seconds is None else "Timeline of the step alone"

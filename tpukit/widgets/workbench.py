@@ -1,7 +1,6 @@
 """`studio`: from your own data to an evaluated model, without writing code."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -10,8 +9,7 @@ from tpukit.display import Card, Problem
 from tpukit.errors import Error
 from tpukit.runtime.connection import connected
 from tpukit.training import Evaluation, Run
-from tpukit.widgets import markup, pictures, script, views
-from tpukit.widgets.canvas import picture
+from tpukit.widgets import markup, script, views
 from tpukit.widgets.examples import is_image
 from tpukit.widgets.explorer import Explorer
 from tpukit.widgets.loader import DataLoader, data_loader
