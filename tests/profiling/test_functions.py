@@ -1,4 +1,6 @@
 import itertools
+import linecache
+import runpy
 import tempfile
 from functools import partial
 
@@ -69,7 +71,7 @@ def test_arguments_and_models_are_left_as_they_were():
 
     state, counts = jnp.ones((2, 4)), np.zeros(2)
     tk.profile(step, given, state, counts)
-    assert not (given.mean[...].any() or seen.mean[...].any() or counts.any())
+    assert not any(each.any() for each in (given.mean[...], seen.mean[...], counts))
     assert state.sum() == 8
 
     donating(state)
@@ -145,3 +147,14 @@ def test_a_program_from_the_disks_cache_is_told_from_its_twin(tmp_path):
         print("tensorflow" in sys.modules)
     """
     assert python(code).splitlines() == [str([2 * 64**3, 2 * 128**3]), "False"]
+
+
+def test_a_line_that_has_moved_since_compiling_is_not_quoted(tmp_path):
+    (file := tmp_path / "model.py").write_text("def step(x):\n    return x @ x\n")
+    step = jax.jit(runpy.run_path(str(file))["step"])
+    profile = tk.profile(step, x := jnp.ones((8, 8)))
+    assert (profile.ops[0].code, profile.notes) == ("return x @ x", ())
+    file.write_text("import math\nimport os\n" + file.read_text())
+    linecache.checkcache()
+    profile = tk.profile(step, x)
+    assert (profile.ops[0].code, "may be off" in profile.notes[0]) == (None, True)

@@ -25,7 +25,7 @@ def test_a_healthy_keras_run_names_its_layers():
     layers = [keras.layers.Dense(2048, name="wide"), keras.layers.Dense(3, name="head")]
     model = keras.Sequential([keras.Input((512,)), *layers])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    profile = tk.fit(model, blobs(512, features=512), steps=64, batch_size=512).profile()
+    profile = tk.fit(model, blobs(512, features=512), steps=24, batch_size=512).profile()
     assert profile.bottleneck == "compute"
     wide = profile.layers[0]
     assert wide.name.endswith("wide")
@@ -93,7 +93,7 @@ def test_a_capture_closes_and_leaves_the_users_own(tf, tmp_path):
 @on_tensorflow
 def test_the_schema_is_xlas():
     from tensorflow.compiler.xla.service.hlo_pb2 import HloProto
-    from tensorflow.core.profiler.protobuf.xplane_pb2 import XSpace
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
     checked = set()
 

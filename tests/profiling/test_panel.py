@@ -1,7 +1,6 @@
 import base64
 import gzip
 import io
-import json
 import sys
 from dataclasses import replace
 from urllib.request import ProxyHandler, build_opener
@@ -85,17 +84,15 @@ def test_ending_a_runs_recompiling_counts_as_a_gain(before):
 
 @pytest.mark.slow
 def test_xprof_serves_the_trace_on_loopback_alone_until_closed(before):
-    get = build_opener(ProxyHandler({})).open
+    def get(url):
+        with build_opener(ProxyHandler({})).open(url) as reply:
+            return gzip.decompress(reply.read()).decode()
+
     with before.xprof() as server:
         sockets = psutil.Process(server._process.pid).net_connections()
         assert [tuple(each.laddr) for each in sockets] == [("127.0.0.1", server.port)]
-        with get(server.url) as page:
-            assert b"<html" in page.read().lower()
-        with get(f"{server.url}data?run=tpukit&tag=hlo_stats&host=host") as reply:
-            body = reply.read()
-        if body.startswith(b"\x1f\x8b"):
-            body = gzip.decompress(body)
-        assert "fusion.1" in json.dumps(json.loads(body))
+        assert "<html" in get(server.url)
+        assert "TPU v5 Lite" in get(f"{server.url}data?run=tpukit&tag=overview_page&host=host")
         assert server.url in str(server)
     assert (server.running, server._folder.exists()) == (False, False)
 

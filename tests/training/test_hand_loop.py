@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tpukit.profiling.profile import Profile, divide_step
 
 import tpukit as tk
 from tests.support import blobs, on_eight, steps_of, values

@@ -1,6 +1,6 @@
 """From a trace to a profile: its steps, the split of their time, its ops and its memory."""
 
-import os
+import posixpath
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from tpukit.hardware import find_chip
 from tpukit.profiling.intervals import covered, union
 from tpukit.profiling.records import Memory, Op, Roofline
 from tpukit.profiling.result import PARTS, Profile
-from tpukit.profiling.sources import describe
+from tpukit.profiling.sources import Frame, describe
 from tpukit.profiling.timeline import sample_timeline
 from tpukit.profiling.trace import Device, Event, Marker, Site, Trace
 
@@ -18,12 +18,12 @@ _SMALL_OP_SECONDS = 10e-6
 """A CPU spends much of a shorter op on starting it, which is the host's work."""
 _CURVE_POINTS = 200
 
-Locate = Callable[[str, int], tuple[str, str | None]]
-"""From a file and a line, to how to name them and the code there."""
+Locate = Callable[[Frame], tuple[str, str | None]]
+"""Gives how to name a line, and the code there."""
 
 
-def _plainly(file: str, line: int) -> tuple[str, None]:
-    return f"{file}:{line}", None
+def _plainly(frame: Frame) -> tuple[str, None]:
+    return f"{frame.file}:{frame.line}", None
 
 
 def analyse(trace: Trace, serialized: bytes, locate: Locate = _plainly) -> Profile:
@@ -189,8 +189,8 @@ def _rank(
     ops = []
     for sites in groups.values():
         first, spent = sites[0], sum(seconds[site] for site in sites)
-        source, code = locate(*first.source) if first.source else (None, None)
-        shared = os.path.commonprefix([(site.layer or "").split("/") for site in sites])
+        source, code = locate(first.source) if first.source else (None, None)
+        shared = posixpath.commonpath([site.layer or "" for site in sites])
         ops.append(
             Op(
                 name=(first.layer or "(no layer)") if by_layer else first.name,
@@ -200,7 +200,7 @@ def _rank(
                 kind=first.kind,
                 operation=None if by_layer else describe(first.path) or None,
                 shape=None if by_layer else first.shape,
-                layer="/".join(shared) or None,
+                layer=shared or None,
                 source=source,
                 code=code,
                 flops=amount((site.flops, site) for site in sites),

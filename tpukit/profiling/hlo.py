@@ -111,10 +111,12 @@ class Program:
             frame = index.stack_frames[number - 1]
             place = index.file_locations[frame.file_location_id - 1]
             function = index.function_names[place.function_name_id - 1]
-            stack.append(Frame(index.file_names[place.file_name_id - 1], place.line, function))
+            file = index.file_names[place.file_name_id - 1]
+            stack.append(Frame(file, place.line, function, (place.end_line, place.end_column)))
             number = frame.parent_frame_id
         if not stack and metadata.source_file:
-            stack.append(Frame(metadata.source_file, metadata.source_line, ""))
+            end = metadata.source_end_line, metadata.source_end_column
+            stack.append(Frame(metadata.source_file, metadata.source_line, end=end))
         return stack
 
 

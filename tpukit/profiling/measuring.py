@@ -1,9 +1,6 @@
 """Timing a step without the tracer, which slows the host, and then tracing it."""
 
-import linecache
-import re
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +11,7 @@ from tpukit.profiling.capture import capture, marker
 from tpukit.profiling.compilation import CompileWatch
 from tpukit.profiling.cpu_peak import cpu_roofline
 from tpukit.profiling.intervals import covered
+from tpukit.profiling.lines import Lines
 from tpukit.profiling.programs import Shapes
 from tpukit.profiling.result import PARTS, Profile
 from tpukit.profiling.xplane import read_trace
@@ -78,7 +76,14 @@ def measure(subject: Subject, watch: CompileWatch) -> Profile:
         from tpukit.profiling.tensorflow_graphs import explain
 
         explain(trace)
-    found = analyse(trace, serialized, _locate)
+    lines = Lines()
+    found = analyse(trace, serialized, lines.locate)
+    if lines.changed:
+        note = (
+            f"Line numbers may be off in {', '.join(sorted(lines.changed))}: the step was compiled "
+            "from an earlier version of it, and perhaps came from JAX's disk cache."
+        )
+        found = replace(found, notes=(*found.notes, note))
     seen = found.accelerator not in (None, "cpu")
     if subject.chip is not None and not seen:
         # What ran on the CPU beside it says nothing of how busy the accelerator was.
@@ -131,26 +136,14 @@ def _without_tracer(found: Profile, step_seconds: float) -> dict[str, float | No
 
 def _at_own_pace(found: Profile, step_seconds: float, shares: dict[str, float | None]) -> Profile:
     """On a CPU the tracer slows the ops themselves, so their times are brought back in line."""
-    if found.accelerator != "cpu" or not found.compute_seconds:
+    if found.accelerator != "cpu" or not found.compute_seconds or not found.step_seconds:
         return found
     scale = min(1.0, (shares["compute"] or 0) * step_seconds / found.compute_seconds)
+    # Short ops count for little as compute, so they are fitted into the step as a whole.
+    traced = min(found.step_seconds, sum(op.seconds for op in found.ops))
+    scale = min(scale, step_seconds / traced)
     ops, layers = (
         tuple(replace(op, seconds=op.seconds * scale) for op in each)
         for each in (found.ops, found.layers)
     )
     return replace(found, ops=ops, layers=layers)
-
-
-def _locate(file: str, line: int) -> tuple[str, str | None]:
-    if cell_file := re.search(r"ipykernel_\d+([/\\]\d+\.py)$", file):
-        # A program from the disk's cache names the cell as an earlier kernel did.
-        file = next((name for name in list(linecache.cache) if name.endswith(cell_file[1])), file)
-    code = linecache.getline(file, line).strip() or None
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    # A cell's file has a meaningless name. Colab's IPython is too old to give the cell's.
-    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    if name_cell and (cell := name_cell(file)):
-        file = cell[1]
-    elif cell_file or "ipython-input-" in file:
-        file = "cell"
-    return f"{file}:{line}", code

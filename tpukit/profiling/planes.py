@@ -29,7 +29,7 @@ class Plane:
     def events(
         self, line: Any, skipping: Container[str] = ()
     ) -> Iterator[tuple[float, float, str, Any]]:
-        """Start, end, name and the event itself, in order, an outer one before those inside it."""
+        """Start, end, name and the event itself, in order, outer events before inner."""
         zero = (line.timestamp_ns - self._origin_ns) * 1e-9
         for event in sorted(line.events, key=lambda each: (each.offset_ps, -each.duration_ps)):
             if (name := self.names[event.metadata_id]) in skipping:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpukit.profiling.hlo import Program
-from tpukit.profiling.sources import layer_of
+from tpukit.profiling.sources import Frame, layer_of
 from tpukit.profiling.trace import Site, kind_of
 
 Shapes = Sequence[tuple[int, ...]]
@@ -88,4 +88,4 @@ def _take_stated(site: Site, stats: dict[str, Any]) -> None:
     if not site.path and (path := str(stats.get("tf_op") or "").partition(":")[0]):
         site.path, site.layer = path, layer_of(path)
     if site.source is None and (found := re.fullmatch(r"(.+):(\d+)", str(stats.get("source")))):
-        site.source = found[1], int(found[2])
+        site.source = Frame(found[1], int(found[2]))

@@ -169,7 +169,7 @@ class Profile(Displayable):
             step += f", {format_number(self.examples_per_second)} examples/s"
         used = format_share(self.flops_utilisation)
         if self.roofline and self.flops_utilisation is not None:
-            used += " of an estimated peak" if self.roofline.estimated else " of the peak"
+            used += " of peak (est.)" if self.roofline.estimated else " of peak"
         memory = format_bytes(self.memory.peak_bytes)
         if self.memory.peak_bytes and self.memory.limit_bytes:
             memory += f" of {format_bytes(self.memory.limit_bytes)}"

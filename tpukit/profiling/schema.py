@@ -33,7 +33,7 @@ SCHEMA = {
     "called_computation_ids:int64*:38",
     "ShapeProto": "element_type:int32:2 dimensions:int64*:3 tuple_shapes:ShapeProto*:4",
     "OpMetadata": "op_name:string:2 source_file:string:3 source_line:int32:4 "
-    "stack_frame_id:int32:15",
+    "stack_frame_id:int32:15 source_end_line:int32:17 source_end_column:int32:19",
     "Window": "dimensions:WindowDimension*:1",
     "WindowDimension": "size:int64:1 stride:int64:2 padding_low:int64:3 "
     "window_dilation:int64:5 base_dilation:int64:6",
@@ -42,7 +42,8 @@ SCHEMA = {
     "DotDimensionNumbers": "lhs_contracting_dimensions:int64*:1",
     "StackFrameIndexProto": "file_names:string*:1 function_names:string*:2 "
     "file_locations:FileLocation*:3 stack_frames:StackFrame*:4",
-    "FileLocation": "file_name_id:int32:1 function_name_id:int32:2 line:int32:3",
+    "FileLocation": "file_name_id:int32:1 function_name_id:int32:2 line:int32:3 "
+    "end_line:int32:5 end_column:int32:6",
     "StackFrame": "file_location_id:int32:1 parent_frame_id:int32:2",
     "BufferAssignmentProto": "buffer_allocations:BufferAllocationProto*:3",
     "BufferAllocationProto": "size:int64:2 is_thread_local:bool:3 "

@@ -19,23 +19,25 @@ _PLUMBING = re.compile(
 class Frame(NamedTuple):
     file: str
     line: int
-    function: str
+    function: str = ""
+    end: tuple[int, int] = (0, 0)
+    """The line and column at which its expression ends, if known."""
 
 
-def source_of(stack: Sequence[Frame]) -> tuple[str, int] | None:
+def source_of(stack: Sequence[Frame]) -> Frame | None:
     """The innermost line of the model's own code, or else of a library. Stacks run outward."""
     inside: list[Frame] = []
     for frame in stack:
         file = frame.file.replace("\\", "/")
         if file.startswith(f"{_OWN}/models/") or not is_library(file):
-            return frame.file, frame.line
+            return frame
         inside.append(frame)
         if _is_own(file):
             break  # Further out is only the line that called tpukit.
     callers = [
         frame for frame in inside if not _is_own(frame.file) and not _PRIMITIVES.search(frame.file)
     ] or inside
-    return (callers[0].file, callers[0].line) if callers else None
+    return callers[0] if callers else None
 
 
 def is_library(file: str) -> bool:
@@ -52,7 +54,7 @@ def layer_of(path: str, stack: Sequence[Frame] = ()) -> str | None:
     if scopes := [scope for scope in bare.split("/")[:-1] if not _PLUMBING.fullmatch(scope)]:
         return "/".join(scopes)
     classes = []
-    for file, _, function in stack:
+    for file, _, function, _ in stack:
         if _is_own(file) and not file.startswith(f"{_OWN}/models/"):
             break
         if "/optax/" in file:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tpukit.profiling.sources import Frame
+
 Interval = tuple[float, float]
 
 _KINDS = {
@@ -34,7 +36,7 @@ class Site:
     """The framework's name for it, with its scopes."""
     layer: str | None = None
     shape: str | None = None
-    source: tuple[str, int] | None = None
+    source: Frame | None = None
     flops: float | None = None
     bytes_accessed: float | None = None
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tpukit.display import format_seconds
+from tpukit.profiling.records import Op, Roofline
 
 if TYPE_CHECKING:
     from tpukit.profiling.result import Profile
@@ -66,6 +67,11 @@ def _for_waiting(profile: "Profile", part: str) -> str:
             f"The devices wait for one another {share}. Give each more work between exchanges: "
             "a larger batch, fewer devices, or no FSDP if the model fits without it."
         )
+    if profile.precision is not None:  # The loop is `fit`'s, so only the step's size is left.
+        return (
+            f"The device waits for the host {share}: the step is too small to fill it. Use a "
+            "larger batch_size, or fewer and larger layers."
+        )
     unmarked = " A slow loader of your own would show here too." * (profile.shares["input"] is None)
     return (
         f"The device waits for the host {share}: the step is too small to fill it, or Python runs "
@@ -78,7 +84,7 @@ def _for_compute(profile: "Profile") -> Iterator[str]:
     start = "The device is busy for most of the time"
     ops, roofline = profile.ops, profile.roofline
     copying = sum(op.share for op in ops if op.kind == "copy")
-    streaming = sum(op.share for op in ops if roofline and roofline.limit(op) == "memory")
+    streaming = sum(op.share for op in ops if roofline and _streams(op, roofline))
     halved = profile.accelerator == "cpu" or profile.precision in ("bfloat16", "float16")
     if copying > 0.5:
         yield (
@@ -92,14 +98,20 @@ def _for_compute(profile: "Profile") -> Iterator[str]:
             + ("." if halved else ", and half precision halves the bytes.")
         )
     elif profile.accelerator == "cpu":
-        yield f"{start}. Only a smaller model, or a GPU or TPU, will help much."
+        yield f"{start}. What helps now is cheaper ops, a smaller model, or a GPU or TPU."
     elif halved:
-        yield f"{start}. Only a smaller model, or more or faster chips, will help much."
+        yield f"{start}. What helps now is cheaper ops, a smaller model, or more or faster chips."
     else:
         yield f"{start}. Compute in bfloat16 or float16 if you do not yet, or use a faster chip."
     if ops and ops[0].share >= _WORTH_FIXING:
         place = f" ({ops[0].place})" if ops[0].place else ""
         yield f"Look first at {ops[0].name}{place}: it takes {ops[0].share:.0%} of the ops' time."
+
+
+def _streams(op: Op, roofline: Roofline) -> bool:
+    """Whether memory limits it in fact, and not only at best."""
+    possible = op.seconds * roofline.bytes_per_second
+    return roofline.limit(op) == "memory" and (op.bytes_accessed or 0) > 0.3 * possible
 
 
 def _besides(profile: "Profile") -> Iterator[str]:

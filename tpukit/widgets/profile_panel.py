@@ -17,7 +17,7 @@ from tpukit.profiling.xprof import XProf
 from tpukit.widgets import markup
 from tpukit.widgets import profile_pictures as pictures
 from tpukit.widgets.canvas import picture
-from tpukit.widgets.panel import Panel, html, row
+from tpukit.widgets.panel import Panel, html, reveal, row
 from tpukit.widgets.style import BLUE, WASH, shorten
 
 _TABS = ("Ops", "Layers", "Roofline", "Memory", "Timeline")
@@ -108,7 +108,9 @@ class _XProfPanel(Panel):
         super().__init__()
         self._server = server
         self._link = html(_link_html(server))
-        self.body.children = row(self._link, self.button("Close", self._end)), self.message
+        self._closing = self.button("Close", self._end)
+        reveal(self._closing, server.running)
+        self.body.children = row(self._link, self._closing), self.message
 
     def card(self) -> Card:
         return self._server.card()
@@ -116,6 +118,7 @@ class _XProfPanel(Panel):
     def _end(self) -> None:
         self._server.close()
         self._link.value = _link_html(self._server)
+        reveal(self._closing, False)
         self.on_change()
 
 
@@ -145,8 +148,7 @@ def _ops_html(profile: Profile, *, by_layer: bool) -> str:
         return markup.muted("The trace has no op of a device.")
     rows = [
         [
-            _two_lines(op.name, ", ".join(filter(None, (op.operation, op.shape)))),
-            _two_lines(op.place.removeprefix(op.name + ", ") if by_layer else op.place, op.code),
+            *_names(op, by_layer),
             markup.bar(op.share / (ops[0].share or 1), pictures.KINDS[op.kind][1]),
             format_share(op.share),
             format_duration(op.seconds),
@@ -155,8 +157,8 @@ def _ops_html(profile: Profile, *, by_layer: bool) -> str:
         for op in ops[:_MOST_ROWS]
     ]
     per = "a step" if profile.steps else "in all"
-    names = ["layer", "its slowest line"] if by_layer else ["op", "layer and line"]
-    table = markup.table([*names, "", "share", per, "GFLOP/s"], rows, left=3)
+    names = ["layer, and its slowest line"] if by_layer else ["op", "layer and line"]
+    table = markup.table([*names, "", "share", per, "GFLOP/s"], rows, left=len(names) + 1)
     if rest := ops[_MOST_ROWS:]:
         share = format_share(sum(op.share for op in rest))
         table += markup.muted(f"{len(rest):,} more take {share} together.")
@@ -169,12 +171,20 @@ def _rate(op: Op) -> str:
     return format_number(float(f"{op.flops / op.seconds / 1e9:.3g}"))
 
 
-def _two_lines(first: str, second: str | None) -> markup.Html:
+def _names(op: Op, by_layer: bool) -> list[markup.Html]:
+    if by_layer:
+        line = op.place.removeprefix(op.layer or "").removeprefix(", ")
+        return [_two_lines(op.name, "  ".join(filter(None, (line, op.code))), 54)]
+    what = ", ".join(filter(None, (op.operation, op.shape)))
+    return [_two_lines(op.name, what, 26), _two_lines(op.place, op.code or "", 28)]
+
+
+def _two_lines(first: str, second: str, characters: int) -> markup.Html:
     """The whole of each is in the tooltip."""
-    whole = escape(f"{first}\n{second or ''}".strip()[:600])
-    below = escape(shorten(second or "", 36))
+    whole = escape(f"{first}\n{second}".strip()[:600])
     return markup.Html(
         f'<div title="{whole}" style="line-height:1.3;padding:2px 0">'
-        f"{escape(pictures.tail(first, 32)) or '–'}"
-        f'<div style="font-size:11px;opacity:.72">{below}</div></div>'
+        f"{escape(pictures.tail(first, characters)) or '–'}"
+        f'<div style="font-size:11px;opacity:.72">{escape(shorten(second, characters + 4))}</div>'
+        "</div>"
     )
