@@ -78,6 +78,11 @@ _TPU_KINDS = {
 }
 
 
+def device_kind(chip: Chip) -> str:
+    """What JAX calls this chip."""
+    return next((kind for kind, name in _TPU_KINDS.items() if name == chip.name), chip.name)
+
+
 def find_chip(name: str | None) -> Chip | None:
     """The chip with this short name, JAX device kind or NVIDIA product name. Never a guess."""
     if name is None:

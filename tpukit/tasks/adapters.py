@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +30,13 @@ def resolve(model: Any, recipe: Recipe) -> tuple[Any, Recipe, Runtime]:
 
 def start(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels: bool) -> Engine:
     """An engine that holds the model's state. `sample` is a batch as the model gets it."""
+    task = task_of(model, sample, recipe, runtime, pixels=pixels)
+    if task.framework == "tensorflow":
+        return _module("tensorflow_engine").TensorFlowEngine(task, runtime, recipe)
+    return _module("jax_engine").JaxEngine(task, runtime, recipe)
+
+
+def task_of(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels: bool) -> Task:
     if isinstance(model, Task):
         for option in ("optimizer", "learning_rate", "loss", "precision", "accumulate"):
             if getattr(recipe, option) != getattr(Recipe, option):
@@ -40,9 +49,51 @@ def start(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels
         task = _module(name).make_task(model, sample, recipe, runtime)
         if pixels and name.startswith("keras"):
             _module("keras_setup").warn_if_rescaled_twice(model)
-    if task.framework == "tensorflow":
-        return _module("tensorflow_engine").TensorFlowEngine(task, runtime, recipe)
-    return _module("jax_engine").JaxEngine(task, runtime, recipe)
+    return task
+
+
+def is_model(model: Any) -> bool:
+    """Whether this is a task, or an instance that `fit` can train."""
+    return isinstance(model, Task) or _adapter_name(type(model)) is not None
+
+
+@contextmanager
+def imagined(model: Any, recipe: Recipe, placement: Any) -> Iterator[tuple[Any, Recipe, str]]:
+    """As `resolve`, for devices that are not here: the model, the recipe and the framework.
+
+    New weights take no memory, and an instance is left as it was.
+    """
+    if isinstance(model, Task):
+        yield model, recipe, model.framework
+        return
+    with ExitStack() as stack:
+        hollow = None
+        if "keras" in sys.modules:
+            hollow = stack.enter_context(_module("keras_hollow").Hollow())
+        factory = None if is_model(model) else model
+        if factory is not None:
+            model = _imagine(factory, placement)
+        if (name := _known_adapter(type(model))) == "flax_nnx":
+            model = _module(name).placed(model, placement)
+        else:
+            hollow = hollow or stack.enter_context(_module("keras_hollow").Hollow())
+            first = model
+            if factory is not None:  # The first one may hold tracers.
+                model = factory()
+            recipe = hollow.borrow(model, first, recipe)
+        yield model, recipe, _FRAMEWORKS[name]
+
+
+def _imagine(factory: Any, placement: Any) -> Any:
+    import jax
+    from flax.errors import TraceContextError
+
+    if not _is_factory(factory):
+        _known_adapter(type(factory))
+    try:
+        return _module("flax_nnx").create_sharded(factory, placement)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TraceContextError):
+        return factory()  # As in `_create`; its weights then do take memory.
 
 
 def _module(name: str) -> Any:

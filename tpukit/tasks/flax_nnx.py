@@ -42,17 +42,40 @@ def create_sharded(factory: Callable[[], Any], placement: Placement) -> Any:
         made.append(graph)
         return variables
 
-    with jax.set_mesh(placement.mesh):  # Layers with sharding annotations need it.
+    use_mesh: Any = jax.sharding.use_abstract_mesh if placement.imagined else jax.set_mesh
+    with use_mesh(placement.mesh):  # Layers with sharding annotations need it.
         jaxpr, shapes = jax.make_jaxpr(traced, return_shape=True)()
         if shapes is None:
             return made[0]
-        create = jax.jit(
+        leaves = placement.make(
             # Copied, or an array that the factory closed over might come out as itself.
             lambda constants: list(map(jnp.copy, jax.core.eval_jaxpr(jaxpr.jaxpr, constants))),
-            out_shardings=jax.tree.leaves(_shardings(shapes, placement)),
+            jax.tree.leaves(_shardings(shapes, placement)),
+            jaxpr.consts,
         )
-        leaves = create(jaxpr.consts)
     return nnx.merge(made[0], jax.tree.unflatten(jax.tree.structure(shapes), leaves))
+
+
+def placed(model: Any, placement: Placement) -> Any:
+    """A copy of a module, with its variables where the placement wants them."""
+    graph, variables = nnx.split(model)
+    shardings = _shardings(variables, placement)
+    return nnx.merge(graph, jax.tree.map(placement.put, variables, shardings))
+
+
+def as_pure(function: Callable[..., Any], objects: Any) -> tuple[Callable[..., Any], Any]:
+    """For a function that changes NNX objects in place: one that returns their variables too.
+
+    It takes their variables, which are the second result, in place of the objects.
+    """
+    graph, variables = nnx.split(objects)
+
+    def pure(variables: Any, *rest: Any) -> Any:
+        objects = nnx.merge(graph, jax.tree.map(lambda leaf: leaf, variables))
+        result = function(objects, *rest)
+        return nnx.state(objects), result
+
+    return pure, variables
 
 
 def _shardings(variables: Any, placement: Placement) -> Any:
@@ -254,7 +277,7 @@ class _Steps:
             lambda slot: by_shape.get(slot.shape) or self.placement.for_shape(slot.shape),
             jax.eval_shape(self.optimizer.init, params),
         )
-        optimizer = jax.jit(self.optimizer.init, out_shardings=slots)(params)
+        optimizer = self.placement.make(self.optimizer.init, slots, params)
         state = {"params": params, "random": random, "other": other, "optimizer": optimizer}
         if self.precision == "float16":
             state |= {"loss_scale": jnp.float32(_FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}

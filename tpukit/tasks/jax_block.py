@@ -46,7 +46,7 @@ class Layout:
     @classmethod
     def of(cls, state: Any) -> "Layout":
         leaves, structure = jax.tree.flatten(state)
-        kinds = (jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves)
+        kinds = (_key_kind(leaf) if _is_key(leaf) else None for leaf in leaves)
         return cls(structure, tuple(kinds))
 
     def pack(self, state: Any) -> list[Any]:
@@ -56,7 +56,7 @@ class Layout:
                 f"A step must return a state like the one it got. It got {self.structure!s:.300} "
                 f"and returned {structure!s:.300}."
             )
-        return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+        return [_key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
 
     def unpack(self, leaves: list[Any]) -> Any:
         return self.structure.unflatten(
@@ -66,7 +66,22 @@ class Layout:
 
 
 def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    shaped = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)  # Preflight has shapes alone.
+    return shaped and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _key_kind(key: Any) -> Any:
+    if isinstance(key, jax.Array):
+        return jax.random.key_impl(key)
+    kinds = []
+    jax.eval_shape(lambda traced: kinds.append(jax.random.key_impl(traced)), key)
+    return kinds[0]
+
+
+def _key_data(key: Any) -> Any:
+    if isinstance(key, jax.Array):
+        return jax.random.key_data(key)
+    return jax.eval_shape(jax.random.key_data, key)
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ class _Sharded(keras.distribution.DataParallel):
 
 
 def _creating(placement: Placement) -> AbstractContextManager[Any]:
-    return _Sharded(placement).scope() if placement.fsdp else nullcontext()
+    sharded = placement.fsdp and not placement.imagined
+    return _Sharded(placement).scope() if sharded else nullcontext()
 
 
 def create(factory: Callable[[], Any], recipe: Recipe, runtime: Runtime) -> Any:

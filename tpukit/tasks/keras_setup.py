@@ -11,7 +11,7 @@ from tpukit.errors import Error, warn
 from tpukit.tasks.labels import check_numbers_match, check_one_hot, check_range, is_one_hot
 from tpukit.tasks.task import DEFAULT_RATE, Recipe
 
-_OURS = "_compiled_by_tpukit"
+OURS = "_compiled_by_tpukit"
 
 
 def as_keras_data(batch: Batch) -> tuple[Any, ...]:
@@ -37,7 +37,7 @@ def compile_if_needed(model: Any, sample: Batch, recipe: Recipe) -> None:
             if model.run_eagerly:
                 warn("tk.fit always compiles the step, so run_eagerly=True has no effect here.")
             return
-        if vars(model).get(_OURS) != id(model.optimizer):
+        if vars(model).get(OURS) != id(model.optimizer):
             raise Error(
                 f"This Keras model is compiled, and keeps its own {given[0]}. Leave out "
                 f"{given[0]}=, or change it in model.compile(...)."
@@ -52,7 +52,7 @@ def compile_if_needed(model: Any, sample: Batch, recipe: Recipe) -> None:
     rate = DEFAULT_RATE if recipe.learning_rate is None else recipe.learning_rate
     optimizer = recipe.optimizer or keras.optimizers.Adam(rate)
     model.compile(optimizer=optimizer, loss=recipe.loss or loss, metrics=metrics)
-    vars(model)[_OURS] = id(model.optimizer)
+    vars(model)[OURS] = id(model.optimizer)
 
 
 def _optimizer_is_stale(model: Any) -> bool:
@@ -140,7 +140,7 @@ def describe_outputs(model: Any, sample: Batch) -> dict[str, Any]:
     }
     if name == "binary_crossentropy":
         described["check_labels"] = partial(check_range, outputs=1)
-    elif name == "categorical_crossentropy" and _OURS in vars(model) and is_one_hot(sample["y"]):
+    elif name == "categorical_crossentropy" and OURS in vars(model) and is_one_hot(sample["y"]):
         described["check_labels"] = check_one_hot
     elif name == "sparse_categorical_crossentropy" and not overrides(model, "train_step"):
         count = _output_shape(model, sample)[options.get("axis", -1)]

@@ -1,20 +1,26 @@
 """Which devices hold which part of each JAX array."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 _SMALLEST_SHARDED = 1024  # Below this many elements, gathering costs more than sharding saves.
 
 
 @dataclass(frozen=True)
 class Placement:
-    mesh: Mesh
+    mesh: Any
     fsdp: bool = False
+
+    @property
+    def imagined(self) -> bool:
+        """Whether the devices are not here, as in preflight. Arrays are then shapes alone."""
+        return isinstance(self.mesh, AbstractMesh)
 
     @property
     def replicas(self) -> int:
@@ -22,6 +28,8 @@ class Placement:
 
     @property
     def platform(self) -> str:
+        if self.imagined:
+            return "tpu" if self.mesh.abstract_device.device_kind.startswith("TPU") else "gpu"
         return str(self.mesh.devices.flat[0].platform)
 
     @property
@@ -47,8 +55,17 @@ class Placement:
             return self.along(*own.spec)  # type: ignore[union-attr]
         return self.for_shape(tuple(array.shape))
 
-    def put(self, array: Any, sharding: NamedSharding) -> jax.Array:
+    def make(self, function: Callable[..., Any], shardings: Any, *arguments: Any) -> Any:
+        """What the function gives, computed straight into these places."""
+        if self.imagined:
+            return jax.tree.map(self.put, jax.eval_shape(function, *arguments), shardings)
+        return jax.jit(function, out_shardings=shardings)(*arguments)
+
+    def put(self, array: Any, sharding: NamedSharding) -> Any:
         """Place an array of which every host has the same value."""
+        if self.imagined:
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
         if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
             return jax.device_put(array, sharding)
         whole = np.asarray(array)
@@ -69,6 +86,8 @@ class Placement:
     def put_local_rows(self, batch: dict[str, Any], batch_size: int, axis: int) -> dict[str, Any]:
         """Assemble a global batch from each host's `local_rows` along this axis."""
         sharding = self.along(*[None] * axis, "data")
+        if self.imagined:
+            return {name: self.put(value, sharding) for name, value in batch.items()}
         if sharding.is_fully_addressable:
             return jax.device_put(batch, sharding)
         return {

@@ -1,0 +1,8 @@
+"""Knowing before renting: will a step compile and fit (`preflight`), and on what (`advise`)?"""
+
+from tpukit.planning.advice import Advice, Option
+from tpukit.planning.advising import advise
+from tpukit.planning.checking import preflight
+from tpukit.planning.report import Preflight
+
+__all__ = ["Advice", "Option", "Preflight", "advise", "preflight"]

@@ -1,0 +1,152 @@
+"""Findings about a step as a whole: its memory, its framework, and the limits of the estimates."""
+
+from collections.abc import Sequence
+
+from tpukit.display import format_bytes
+from tpukit.hardware import Slice
+from tpukit.planning.compiler import Answer
+from tpukit.planning.demands import Demands
+from tpukit.planning.hlo import Compiled
+from tpukit.planning.memory import Memory, Remedy
+from tpukit.planning.program import Finding, Program, walk
+from tpukit.planning.question import Question
+from tpukit.tasks import adapters
+
+_NOTICEABLE_PADDING = 0.01  # Of a device's memory, for one array.
+_JAX_SHARE_OF_GPU = 0.75
+_TO_JAX = "Run Keras on JAX: set KERAS_BACKEND=jax before importing it."
+
+
+def out_of_memory(found: Memory, remedies: Sequence[Remedy], program: Program) -> Finding:
+    ways = [f"{remedy} (about {format_bytes(remedy.peak_bytes)})" for remedy in remedies]
+    state = found.weights_bytes + found.optimizer_bytes
+    if ways:
+        remedy = f"Any one of these should fit: {'; '.join(ways)}."
+    elif program.precision is None:
+        remedy = "Divide its arrays among more devices, donate them, or make them smaller."
+    elif state > found.limit_bytes and program.framework == "tensorflow":
+        remedy = f'Only sharding="fsdp" divides the weights, and it needs JAX. {_TO_JAX}'
+    elif state > found.limit_bytes:
+        remedy = (
+            'Use sharding="fsdp" on a larger slice, with a batch that divides among its devices.'
+        )
+    else:
+        remedy = "Recompute activations with jax.checkpoint, or choose a chip with more memory."
+    if program.precision is not None and state < found.limit_bytes / 1.5:
+        remedy += " Or use a smaller batch: .largest_batch() finds how large."
+    return Finding(
+        "out-of-memory",
+        f"The step needs {format_bytes(found.peak_bytes)} on each device, which has "
+        f"{format_bytes(found.limit_bytes)}.",
+        remedy,
+    )
+
+
+def room(question: Question, program: Program, found: Memory) -> list[Finding]:
+    """Ways in which a step that fits could still run out of memory."""
+    warnings = []
+    whole = program.weights.whole_bytes
+    held = program.framework == "jax" and adapters.is_model(question.subject)
+    if found.fits and held and found.peak_bytes + whole > found.limit_bytes:
+        message = (
+            f"A model given as an instance keeps its first weights, {format_bytes(whole)}, on the "
+            "first device, which has no room for them."
+        )
+        warnings.append(Finding("instance-copy", message, "Give fit a function that makes it."))
+    reserved = _JAX_SHARE_OF_GPU * question.target.chip.memory_bytes
+    on_gpu = question.target.accelerator == "gpu" and program.framework == "jax"
+    if found.fits and on_gpu and found.peak_bytes > reserved:
+        message = f"JAX takes only {format_bytes(reserved)} of this GPU unless told otherwise."
+        remedy = "Set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 before it starts."
+        warnings.append(Finding("gpu-memory-fraction", message, remedy))
+    return warnings
+
+
+def padding(compiled: Compiled, program: Program, found: Memory) -> list[Finding]:
+    worst = compiled.most_padded
+    if worst is None or worst.padded_bytes < max(
+        1.9 * worst.plain_bytes, _NOTICEABLE_PADDING * found.limit_bytes
+    ):
+        return []
+    sizes = {worst.shape[1:]}
+    makers = [
+        each
+        for each, _ in walk(program.operations)
+        if any(array.shape[1:] in sizes and array.size > 1 for array in each.writes)
+    ]
+    op = max(makers, key=lambda each: each.flops, default=None)
+    return [
+        Finding(
+            "padding",
+            f"An array of {worst.text} holds {format_bytes(worst.plain_bytes)}, and takes "
+            f"{format_bytes(worst.padded_bytes)} once padded to the TPU's tiles.",
+            "Make one of its sizes a multiple of 128 and another a multiple of 8, on each device.",
+            op.name if op else None,
+            op.source() if op else None,
+        )
+    ]
+
+
+def lookups(program: Program, demands: Demands) -> list[Finding]:
+    """A table that is also multiplied, as a language model's is, has FLOPs to show for it."""
+    tables, parameters = demands.table_elements, program.parameters or 0
+    rows = sum(
+        times * each.writes[0].size
+        for each, times in walk(program.operations)
+        if each.kind == "lookup" and each.reads[0].shape in program.weight_shapes
+    )
+    # A dense layer of width w does 6w operations for each value that it is given.
+    if not parameters or tables < 0.8 * parameters or demands.flops > 6 * 2048 * rows:
+        return []
+    op = next(
+        each
+        for each, _ in walk(program.operations)
+        if each.kind == "lookup" and each.reads[0].shape in program.weight_shapes
+    )
+    return [
+        Finding(
+            "embedding-lookups",
+            f"This model is outside the estimates: embedding tables hold {tables / parameters:.0%} "
+            "of its parameters, and looking rows up outweighs its arithmetic. That depends on "
+            "which rows the data names, which no analysis sees.",
+            "Time a short run on each candidate. Large tables want sparse updates, such as a TPU's "
+            "SparseCore gives.",
+            op.name,
+            op.source(),
+        )
+    ]
+
+
+def framework_blockers(program: Program, target: Slice) -> list[Finding]:
+    if program.framework != "tensorflow":
+        return []
+    if target.chip.name == "7x":
+        return [Finding("no-tensorflow", "TensorFlow does not run on TPU 7x.", _TO_JAX)]
+    return []
+
+
+def framework_notes(program: Program, target: Slice) -> list[Finding]:
+    if program.framework != "tensorflow" or target.accelerator != "tpu":
+        return []
+    message = (
+        "This is TensorFlow's XLA program for a CPU, given to the TPU compiler. To train it on a "
+        "TPU takes the tensorflow-tpu package, which Colab and Kaggle lack, and one host."
+    )
+    return [Finding("tensorflow-on-tpu", message, f"Or: {_TO_JAX}")]
+
+
+def no_answer(answer: Answer, timeout_seconds: float) -> Finding:
+    if answer.timed_out:
+        return Finding(
+            "compiler-timeout",
+            f"The compiler was stopped after {timeout_seconds:g} s, so these are estimates.",
+            "Raise timeout_seconds. Repeated layers compile far faster under nnx.scan or lax.scan.",
+        )
+    killed = str(answer.crash).startswith("SIGKILL")
+    return Finding(
+        "compiler-crash",
+        f"The compiler crashed ({answer.crash}), so these are estimates.",
+        "This machine probably ran out of memory: free some, or use a larger one."
+        if killed
+        else "It may crash on a TPU too. Try a newer JAX, or leave layers out to find the cause.",
+    )

@@ -1,0 +1,276 @@
+"""`preflight`: trace a step, check its ops, compile it, and put the answers together."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tpukit.errors import Error
+from tpukit.hardware import find_slice
+from tpukit.hardware.details import details_of
+from tpukit.hardware.prices import usd_per_hour
+from tpukit.planning import cautions, findings, memory, timing
+from tpukit.planning.compiler import Answer, compile_for
+from tpukit.planning.demands import Demands, demands_of
+from tpukit.planning.hlo import read_compiled
+from tpukit.planning.program import Blocked, Program
+from tpukit.planning.question import Question, trains
+from tpukit.planning.report import Preflight
+from tpukit.planning.samples import Samples
+from tpukit.planning.waiting import waiting
+from tpukit.tasks.task import Recipe
+from tpukit.training.fitting import make_recipe
+
+
+def preflight(
+    model: Any,
+    *data: Any,
+    target: str,
+    batch_size: int | None = None,
+    optimizer: Any = None,
+    learning_rate: Any = None,
+    loss: Any = None,
+    precision: str = "auto",
+    sharding: str = "data",
+    accumulate: int = 1,
+    mesh: Mapping[str, int] | None = None,
+    compile: bool = True,
+    timeout_seconds: float = 600,
+) -> Preflight:
+    """Find out whether a step would compile and fit on a TPU or GPU, without having one.
+
+    For a TPU this runs the real compiler, which is fetched to tpukit's cache at first use. For a
+    GPU it gives the op check and an estimate. Nothing is trained, and the model stays as it is.
+
+    Args:
+        model: What `fit` takes, followed by its data; a factory's weights then take no memory. Or
+            a JAX function or a `tf.function`, followed by its arguments or their shapes.
+        target: Such as "v5e-8", "v5litepod-8", "v3-8", "T4" or "8xH100".
+        batch_size: This and the next six are `fit`'s options, and shape the step as they do there.
+        mesh: Axis sizes as for `connect`, such as `{"data": -1, "model": 4}`.
+        compile: False gives a TPU the op check and an estimate too, in seconds.
+        timeout_seconds: How long one compilation may take.
+    """
+    recipe = make_recipe(
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        loss=loss,
+        precision=precision,
+        sharding=sharding,
+        accumulate=accumulate,
+        seed=0,
+    )
+    if not (isinstance(timeout_seconds, numbers.Real) and timeout_seconds > 0):
+        raise Error(f"timeout_seconds={timeout_seconds!r} must be a number above 0.")
+    question = Question(subject=model, target=find_slice(target), mesh=mesh)
+    if trains(model, data):
+        if len(data) != 1:
+            raise Error(
+                f"A model takes one piece of data, and this got {len(data)}. Give it as fit takes "
+                f'it: preflight(model, train, target="{target}"), or (x, y) in place of train.'
+            )
+        samples = Samples.of(data[0])
+        question = replace(question, samples=samples, recipe=recipe, batch_size=batch_size)
+    elif recipe != Recipe() or batch_size is not None:
+        raise Error(
+            "A function is compiled as it is, so fit's options, such as batch_size and precision, "
+            "would be ignored. Leave them out, or give a model."
+        )
+    else:
+        question = replace(question, arguments=data)
+    return _Check(question, bool(compile), timeout_seconds).run()
+
+
+@dataclass(frozen=True)
+class _Check:
+    question: Question
+    compile: bool
+    timeout_seconds: float
+
+    def again(self, **changes: Any) -> Preflight:
+        """With another `target` or `batch_size`, or other options of `fit`."""
+        question = self.question
+        if "target" in changes:
+            question = replace(question, target=find_slice(changes.pop("target")))
+        batch_size = changes.pop("batch_size", question.rows)
+        question = replace(
+            question, batch_size=batch_size, recipe=replace(question.recipe, **changes)
+        )
+        return replace(self, question=question).run()
+
+    def run(self) -> Preflight:
+        question, target = self.question, self.question.target
+        report = Preflight(
+            target=target.name,
+            devices=target.devices,
+            method="estimate",
+            compiles=False,
+            batch_size=question.rows,
+            usd_per_hour=usd_per_hour(target),
+            _again=self.again,
+            _largest_batch=partial(self._largest_batch, None),
+        )
+        try:
+            with waiting("Tracing the step"):
+                program = question.trace()
+        except Blocked as blocked:
+            return replace(report, blockers=blocked.findings)
+
+        demands = demands_of(program)
+        report = self._estimate(report, program, demands)
+        try:
+            lowered = None if report.blockers else program.lower(target.accelerator)
+        except Blocked as blocked:
+            lowered, report = None, replace(report, blockers=blocked.findings)
+        if report.blockers:
+            unknown = all(each.code == "needs-devices" for each in report.blockers)
+            report = replace(report, compiles=None if unknown else False, _timing=None)
+        elif lowered is not None and self.compile and target.accelerator == "tpu":
+            batch = f", batch {report.batch_size:,}" if report.batch_size else ""
+            answer = compile_for(
+                target, lowered, self.timeout_seconds, f"Compiling for {target.name}{batch}"
+            )
+            report = self._with_answer(report, answer, program, demands)
+        return self._with_cautions(report, program, demands)
+
+    def _estimate(self, report: Preflight, program: Program, demands: Demands) -> Preflight:
+        target, recipe = self.question.target, self.question.recipe
+        blockers, warnings = findings.check(
+            program.operations, target.accelerator, timing.custom_share(demands)
+        )
+        setup = memory.Setup(target, program.replicas)
+        collectives, estimated = estimate_time(
+            program, demands, setup, recipe.accumulate, ported=False
+        )
+        return replace(
+            report,
+            compiles=None,
+            blockers=(*blockers, *cautions.framework_blockers(program, target)),
+            warnings=tuple(warnings),
+            precision=program.precision,
+            parameters=program.parameters,
+            memory=memory.estimate(program, demands, setup),
+            flops=demands.flops,
+            collectives=collectives if program.precision or target.devices == 1 else None,
+            _timing=estimated,
+        )
+
+    def _with_answer(
+        self, report: Preflight, answer: Answer, program: Program, demands: Demands
+    ) -> Preflight:
+        target, expected = self.question.target, report.memory
+        assert expected is not None
+        if answer.text is not None:
+            chip = target.chip
+            rate = chip.memory_bytes_per_second / chip.devices / (details_of(chip).hertz or 0)
+            compiled = read_compiled(
+                answer.text, block_steps=program.block_steps, bytes_per_cycle=rate
+            )
+            dispatch = timing.dispatch_seconds(program.framework, program.block_steps)
+            return replace(
+                report,
+                method="compiler",
+                compiles=True,
+                warnings=(*report.warnings, *cautions.padding(compiled, program, expected)),
+                memory=memory.with_peak(
+                    expected, program, answer.peak_bytes or 0, compiled.padding_bytes
+                ),
+                collectives=compiled.collectives,
+                _timing=timing.from_compiler(compiled, demands, target, program.replicas, dispatch),
+            )
+        if answer.refusal is None:
+            return replace(report, blockers=(cautions.no_answer(answer, self.timeout_seconds),))
+        if (need := memory.stated_need(answer.refusal)) is None:
+            refused = findings.refusal(answer.refusal, program.operations, "tpu")
+            return replace(report, compiles=False, blockers=(refused,), _timing=None)
+        # Memory is assigned after every op has been accepted.
+        size, whole = need
+        least = max(size if whole else max(size, expected.peak_bytes), expected.limit_bytes + 1)
+        found = memory.with_peak(expected, program, least, None)
+        return replace(
+            report, method="compiler" if whole else "estimate", compiles=True, memory=found
+        )
+
+    def _with_cautions(self, report: Preflight, program: Program, demands: Demands) -> Preflight:
+        question, found = self.question, report.memory
+        assert found is not None
+        setup = memory.Setup(question.target, program.replicas)
+        if not found.fits:
+            remedies: tuple[memory.Remedy, ...] = ()
+            if report.batch_size is not None:
+                parts = question.recipe.accumulate
+                remedies = memory.remedies(program, demands, setup, found, report.batch_size, parts)
+            blocker = cautions.out_of_memory(found, remedies, program)
+            report = replace(
+                report, remedies=remedies, blockers=(*report.blockers, blocker), _timing=None
+            )
+        return replace(
+            report,
+            warnings=(
+                *report.warnings,
+                *cautions.lookups(program, demands),
+                *cautions.room(question, program, found),
+            ),
+            notes=(*program.notes, *cautions.framework_notes(program, question.target)),
+            _largest_batch=partial(
+                self._largest_batch, (report, _batch_share(program, demands, setup))
+            ),
+        )
+
+    def _largest_batch(self, known: tuple[Preflight, float] | None) -> int:
+        question = self.question
+        if question.samples is None:
+            raise Error(
+                "A function has no batch size to vary. Call preflight with larger arguments."
+            )
+        if known is None or any(each.code != "out-of-memory" for each in known[0].blockers):
+            raise Error("This step has a blocker at any batch size. Remove that first.")
+        report, share = known
+        assert report.memory is not None
+        assert report.batch_size is not None
+        limit, growing = report.memory.limit_bytes, share * report.memory.peak_bytes
+        room = limit - (report.memory.peak_bytes - growing)
+        guess = max(1, math.ceil(report.batch_size * room / max(growing, 1)))
+
+        def measure(batch_size: int) -> tuple[bool, int | None]:
+            tried = self.again(batch_size=batch_size)
+            if stuck := [each for each in tried.blockers if each.code.startswith("compiler-")]:
+                raise Error(f"At batch_size={batch_size}: {stuck[0]}")
+            trusted = tried.method == report.method or tried.method == "compiler"
+            return not tried.blockers, tried.peak_bytes if trusted else None
+
+        unit = question.axes["data"] * question.recipe.accumulate
+        return memory.largest_batch(measure, unit, guess, limit)
+
+
+def _batch_share(program: Program, demands: Demands, setup: memory.Setup) -> float:
+    """The part of a device's memory that grows with the batch."""
+    inputs = (1 + memory.PREFETCHED_BLOCKS) * program.inputs.device_bytes
+    growing = demands.activation_bytes / setup.replicas + inputs
+    return growing / max(memory.estimate(program, demands, setup).peak_bytes, 1)
+
+
+def estimate_time(
+    program: Program, demands: Demands, setup: memory.Setup, parts: int, *, ported: bool
+) -> tuple[tuple[timing.Collective, ...], timing.Timing]:
+    """Without a compiler. `parts` is the `accumulate` that was traced."""
+    share = memory.weight_share(program, setup)
+    collectives = timing.expected_collectives(
+        program.weights.whole_bytes if program.precision else 0,
+        sum(len(shape) > 1 for shape in program.weight_shapes),
+        replicas=setup.replicas,
+        fsdp=share * setup.replicas < 1.5,
+        half=program.precision != "float32",
+        parts=parts * setup.parts,
+    )
+    return collectives, timing.from_demands(
+        demands,
+        setup.target,
+        collectives,
+        replicas=setup.replicas,
+        weight_share=share,
+        dispatch=timing.dispatch_seconds(program.framework, program.block_steps),
+        ported=ported,
+    )
