@@ -95,7 +95,7 @@ def pod(machine):
 
 def test_a_notebook_on_a_pod_refuses_and_says_how_to_launch(pod, monkeypatch):
     monkeypatch.setattr(display, "in_notebook", lambda: True)
-    with pytest.raises(tk.Error, match="one of 2 hosts(.|\n)*launch.*\n.*--worker=all"):
+    with pytest.raises(tk.Error, match=r"one of 2 hosts(.|\n)*tk.launch\(train, on=tk.cloud.TPU"):
         tk.connect()
     assert tk.connect("cpu").hosts == 1
 

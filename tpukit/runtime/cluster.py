@@ -1,5 +1,7 @@
-"""The other processes of a job: the hosts of a TPU pod, or the tasks of a Slurm step."""
+"""The other processes of a job: a TPU pod's hosts, a Slurm step's tasks, or those of a list."""
 
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +20,16 @@ class Cluster:
     coordinator: str | None = None
     """None under Slurm, whose node lists JAX reads itself."""
     slice_name: str | None = None
+    address: str | None = None
+    """This host's, as the others reach it, perhaps with a port for TensorFlow."""
 
 
 def find_cluster(
     host: Host, platform: str, *, has_tpu: bool, metadata_seconds: float
 ) -> tuple[Cluster, list[Problem]]:
     try:
+        if listed := _listed_cluster(host, has_tpu):
+            return listed, []
         if platform == "slurm":
             tasks, index = int(host.variable("SLURM_NTASKS")), int(host.variable("SLURM_PROCID"))
             return Cluster(tasks, index, host.variable("JAX_COORDINATOR_ADDRESS") or None), []
@@ -33,8 +39,45 @@ def find_cluster(
     except (OSError, ValueError) as error:
         cause = "metadata server" if isinstance(error, OSError) else "job's description"
         message = f"The {cause} could not be read ({error}), so this host is taken to be alone."
-        fix = "On a pod, set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on every host."
+        fix = (
+            "On a pod, set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on every host."
+            if has_tpu
+            else "Set TPUKIT_HOSTS to all hosts' addresses, and TPUKIT_HOST_INDEX on each."
+        )
         return Cluster(), [Problem("cluster-unknown", "warning", message, fix)]
+
+
+def _listed_cluster(host: Host, has_tpu: bool) -> Cluster | None:
+    """The hosts that tk.launch, SkyPilot or TF_CONFIG lists. A TPU pod describes itself."""
+    if listed := host.variable("TPUKIT_HOSTS"):
+        index = host.variable("TPUKIT_HOST_INDEX") or host.variable("JOB_COMPLETION_INDEX")
+    elif has_tpu:
+        return None
+    elif listed := host.variable("SKYPILOT_NODE_IPS"):
+        index = host.variable("SKYPILOT_NODE_RANK")
+    elif config := host.variable("TF_CONFIG"):
+        listed, index = _from_tf_config(config)
+    addresses = listed.replace(",", " ").split()
+    if len(addresses) < 2:
+        return Cluster() if host.variable("TPUKIT_HOSTS") else None
+    if not index.isdecimal() or int(index) >= len(addresses):
+        raise ValueError(f"it lists {len(addresses)} hosts, but not which one this is")
+    first = re.sub(r":\d+$", "", addresses[0])
+    coordinator = host.variable("JAX_COORDINATOR_ADDRESS") or f"{first}:{_COORDINATOR_PORT}"
+    return Cluster(len(addresses), int(index), coordinator, address=addresses[int(index)])
+
+
+def _from_tf_config(text: str) -> tuple[str, str]:
+    try:
+        config = json.loads(text)
+        cluster, task = config.get("cluster", {}), config.get("task", {})
+        chiefs, workers = cluster.get("chief", []), cluster.get("worker", [])
+        before = {"chief": 0, "worker": len(chiefs)}.get(task.get("type"))
+        if before is None or cluster.get("ps"):  # Not one of equals that train in step.
+            return "", ""
+        return ",".join([*chiefs, *workers]), str(before + int(task["index"]))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"TF_CONFIG is malformed: {error!r}") from None
 
 
 def _tpu_settings(host: Host, platform: str, seconds: float) -> dict[str, str]:

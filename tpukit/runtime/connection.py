@@ -48,6 +48,8 @@ def connect(
     if devices is not None:
         devices = check_count("devices", devices)
     host = hosts.this_host()
+    if host.flag("TPUKIT_REHEARSAL"):  # So that `launch(on=2)` runs the same code unchanged.
+        accelerator = "cpu"
     latest = connected()
     framework = framework or (latest.framework if latest else "jax" if mesh is not None else None)
     if mesh is not None and framework != "jax":
@@ -121,6 +123,9 @@ def _start(
         if keras_backend() is None:
             os.environ.setdefault("KERAS_BACKEND", "tensorflow")
         jax_runtime.stand_aside(found.accelerator, devices)
+        if found.hosts > 1:  # Hosts agree and save through JAX, whichever framework trains.
+            jax_runtime.keep_to_cpu()
+            jax_runtime.join(found, timeout_seconds)
         return tensorflow_runtime.start(found, devices)
     if "tensorflow" not in _live:
         late = tensorflow_runtime.stand_aside(found.accelerator, devices)
@@ -165,19 +170,21 @@ def _choose(found: Environment, accelerator: str, framework: str) -> Environment
 
 
 def _check_can_join(found: Environment, framework: str) -> None:
-    if framework == "tensorflow":
+    if framework == "tensorflow" and found.accelerator == "tpu":
         raise Error(
-            f"This job has {found.hosts} hosts, and tpukit runs TensorFlow on one host only. "
+            f"This TPU has {found.hosts} hosts, and tpukit runs TensorFlow on a TPU of one only. "
             "Use Keras on JAX: set KERAS_BACKEND=jax before importing keras."
         )
     if display.in_notebook():
-        command = (
-            "srun python train.py"
+        on = "TPU(NAME, zone=ZONE)" if found.platform == "tpu-vm" else "Hosts([...])"
+        how = (
+            "Put the code in a script, and start it on every host:\n  srun python train.py"
             if found.platform == "slurm"
-            else 'gcloud compute tpus tpu-vm ssh NAME --worker=all --command="python train.py"'
+            else "Put the code in a function, and launch it on every host:\n"
+            f"  tk.launch(train, on=tk.cloud.{on}).result()"
         )
         raise Error(
-            f"This notebook runs on one of {found.hosts} hosts, and JAX would wait forever for "
-            f"the others. Put the code in a script and launch it on every host:\n  {command}\n"
+            f"This notebook runs on one of {found.hosts} hosts, and would wait forever for the "
+            f"others. {how}\n"
             'To try things on this host alone, call tk.connect("cpu").'
         )

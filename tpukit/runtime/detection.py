@@ -25,15 +25,16 @@ def detect() -> Environment:
 
 
 def survey(host: hosts.Host, *, metadata_seconds: float) -> Environment:
-    tpus = find_tpus(host)
-    gpus, problems = ([], []) if tpus else find_gpus(host)
+    rehearsal = host.flag("TPUKIT_REHEARSAL")  # Its processes cannot share an accelerator.
+    tpus = [] if rehearsal else find_tpus(host)
+    gpus, problems = ([], []) if tpus or rehearsal else find_gpus(host)
     platform = find_platform(host, has_tpu=bool(tpus))
     cluster, unknown = find_cluster(
         host, platform, has_tpu=bool(tpus), metadata_seconds=metadata_seconds
     )
     accelerator = "tpu" if tpus else "gpu" if gpus else "cpu"
     if accelerator == "cpu":
-        problems += problems_without_accelerator(host, platform)
+        problems += [] if rehearsal else problems_without_accelerator(host, platform)
     else:
         problems += plugin_problems(host, accelerator)
     problems += tpu_problems(host, tpus) if tpus else []

@@ -30,8 +30,8 @@ def start(
             jax.config.update("jax_num_cpu_devices", count)
         if found.hosts == 1 and any(p.code == "libtpu-mismatch" for p in found.problems):
             found = _probe_libtpu(host, found, timeout_seconds)
-    if found.hosts > 1 and not jax.distributed.is_initialized():
-        _join(found, timeout_seconds)
+    if found.hosts > 1:
+        join(found, timeout_seconds)
 
     devices = _take(_devices(host, found, timeout_seconds), found, count)
     if (platform := devices[0].platform) != found.accelerator:  # One that detection does not know.
@@ -99,12 +99,15 @@ def _probe_libtpu(host: Host, found: Environment, seconds: float) -> Environment
     return replace(found, problems=tuple(p for p in found.problems if p.code != "libtpu-mismatch"))
 
 
-def _join(found: Environment, seconds: float) -> None:
+def join(found: Environment, seconds: float) -> None:
     import jax
 
+    if jax.distributed.is_initialized():
+        return
     if _started():
         raise Error(f"JAX started on this host before it joined the other hosts. {_RESTART}")
     cluster = found.cluster
+    under_slurm = found.platform == "slurm" and cluster.address is None
 
     def initialize() -> None:
         jax.distributed.initialize(
@@ -112,7 +115,7 @@ def _join(found: Environment, seconds: float) -> None:
             cluster.hosts,
             cluster.index,
             # Under Slurm, JAX also gives each task its own GPU.
-            cluster_detection_method="slurm" if found.platform == "slurm" else "deactivate",
+            cluster_detection_method="slurm" if under_slurm else "deactivate",
             # JAX aborts the process at its own deadline, so ours comes first.
             initialization_timeout=math.ceil(seconds) + 5,
         )
@@ -123,8 +126,7 @@ def _join(found: Environment, seconds: float) -> None:
         raise Error(
             f"Host {cluster.index} waited {seconds:g} s for the rest of {cluster.hosts} hosts "
             f"(coordinator: {cluster.coordinator or 'the first node'}). Start the same script on "
-            "every host at once, as with srun or `gcloud compute tpus tpu-vm ssh --worker=all`, "
-            "or raise timeout_seconds."
+            "every host at once, as with tk.launch or srun, or raise timeout_seconds."
         ) from None
 
 

@@ -81,10 +81,23 @@ class Runtime(Environment):
         return len(self.devices) if self.mesh is None else int(self.mesh.shape["data"])
 
     @property
+    def local_devices(self) -> tuple[Any, ...]:
+        """This host's part of `devices`."""
+        if self.framework == "jax":
+            return tuple(self.mesh.local_devices)
+        each = len(self.devices) // self.hosts
+        return self.devices[each * self.cluster.index :][:each]
+
+    @property
     def device_name(self) -> str:
         """Such as "8 × TPU v5e" or "CPU"."""
         name = {"cpu": "CPU", "tpu": f"TPU {self.chip}"}.get(self.accelerator, str(self.chip))
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
+
+    @property
+    def _strategy_name(self) -> str:
+        # The class of the former has another name than the one that it is known by.
+        return "MultiWorkerMirroredStrategy" if self.hosts > 1 else type(self.strategy).__name__
 
     def to_dict(self) -> dict[str, Any]:
         plain = Environment(**{name: getattr(self, name) for name in Environment.__annotations__})
@@ -98,7 +111,7 @@ class Runtime(Environment):
             axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
             started = f"JAX on {devices}, mesh {axes}"
         elif len(self.devices) > 1:
-            started = f"TensorFlow on {devices}, {type(self.strategy).__name__}"
+            started = f"TensorFlow on {devices}, {self._strategy_name}"
         else:
             started = f"TensorFlow on {devices}"
         return Card(f"Connected: {base.title}", (("Running", started), *base.rows), base.problems)

@@ -1,6 +1,8 @@
 """Starting TensorFlow with the right strategy, or keeping it out of JAX's way."""
 
 import importlib.util
+import re
+import socket
 import sys
 from contextlib import suppress
 from typing import Any
@@ -21,6 +23,8 @@ def start(found: Environment, count: int | None) -> Runtime:
     if found.accelerator == "tpu":
         strategy = _tpu_strategy(tf, found, count)
         devices = list(strategy.extended.worker_devices)
+    elif found.hosts > 1:
+        strategy, devices = _join(tf, found, count)
     else:
         devices = _gpus(tf, count) if found.accelerator == "gpu" else _cpus(tf, count)
         if len(devices) > 1:
@@ -30,6 +34,47 @@ def start(found: Environment, count: int | None) -> Runtime:
         else:
             strategy = tf.distribute.get_strategy()
     return Runtime(**vars(found), framework="tensorflow", devices=tuple(devices), strategy=strategy)
+
+
+def _join(tf: Any, found: Environment, count: int | None) -> tuple[Any, list[str]]:
+    """The strategy, and every host's devices. Listing devices first would start TensorFlow."""
+    if found.accelerator == "gpu":
+        local = [f"GPU:{index}" for index in range(_prepare_gpus(tf, count))]
+    elif count not in (None, 1):
+        raise Error(f"On several hosts, TensorFlow uses one CPU device each. Omit devices={count}.")
+    else:
+        local = ["CPU:0"]
+        _hide_accelerators(tf)
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": _addresses(found)}),
+        task_type="worker",
+        task_id=found.cluster.index,
+        rpc_layer="grpc",
+        num_accelerators={"GPU": len(local) if found.accelerator == "gpu" else 0},
+    )
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except RuntimeError as error:
+        raise Error(
+            f"TensorFlow could not join the other hosts ({error}). Call "
+            'connect(framework="tensorflow") before making any tensor or model.'
+        ) from error
+    tasks = [f"/job:worker/replica:0/task:{index}" for index in range(found.hosts)]
+    return strategy, [f"{task}/device:{device}" for task in tasks for device in local]
+
+
+def _addresses(found: Environment) -> list[str]:
+    """Where each host's server is to listen. The hosts tell each other, through JAX."""
+    import numpy as np
+    from jax.experimental.multihost_utils import process_allgather
+
+    own = found.cluster.address or socket.gethostname()
+    if not re.search(r":\d+$", own):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            own += f":{probe.getsockname()[1]}"
+    rows = process_allgather(np.frombuffer(own.encode().ljust(300), np.uint8))
+    return [np.asarray(row).tobytes().decode().strip() for row in rows]
 
 
 def _tpu_strategy(tf: Any, found: Environment, count: int | None) -> Any:
@@ -50,7 +95,7 @@ def _tpu_strategy(tf: Any, found: Environment, count: int | None) -> Any:
     return strategy
 
 
-def _gpus(tf: Any, count: int | None) -> list[str]:
+def _prepare_gpus(tf: Any, count: int | None) -> int:
     physical = tf.config.list_physical_devices("GPU")
     if not physical:
         raise Error(
@@ -60,10 +105,15 @@ def _gpus(tf: Any, count: int | None) -> list[str]:
         )
     if count is not None and count > len(physical):
         raise Error(f"devices={count}, but there are {len(physical)} GPUs. Ask for fewer.")
-    with suppress(RuntimeError, ValueError):  # Already started: its devices are checked below.
+    with suppress(RuntimeError, ValueError):  # Already started: `_gpus` checks its devices.
         tf.config.set_visible_devices(physical[:count], "GPU")
         for gpu in physical[:count]:
             tf.config.experimental.set_memory_growth(gpu, True)
+    return len(physical[:count])
+
+
+def _gpus(tf: Any, count: int | None) -> list[str]:
+    _prepare_gpus(tf, count)
     names = [device.name for device in tf.config.list_logical_devices("GPU")]
     if not names:
         raise Error(f"TensorFlow started with the GPU hidden, to leave it to JAX. {_RESTART}")

@@ -28,8 +28,9 @@ def _share(fraction: float | None) -> str:
 
 def summary_html(progress: Progress) -> str:
     total = f" of {progress.total_steps:,}" if progress.total_steps else ""
-    paused = progress.status == "paused"
-    title = f"{'Paused at' if paused else 'Training:'} step {progress.step:,}{total}"
+    paused = progress.status not in ("new", "running")  # A job's panel outlives its run.
+    doing = f"{progress.status.capitalize()} at" if paused else "Training:"
+    title = f"{doing} step {progress.step:,}{total}"
     elapsed = format_seconds(progress.elapsed_seconds)
     setting = " · ".join(filter(None, (progress.device, progress.precision, elapsed)))
     memory = progress.memory.used_bytes if progress.memory else None

@@ -1,0 +1,133 @@
+"""A job's processes on its hosts: following them, judging how they end, and ending them."""
+
+import time
+from typing import Any
+
+from tpukit.cloud.ledger import write_whole
+from tpukit.cloud.link import Link, Unreachable, attempt_each, each
+from tpukit.cloud.pace import SECONDS, quickly_at_first
+from tpukit.cloud.sites import Site
+from tpukit.cloud.station import ending
+from tpukit.cloud.verdicts import TROUBLES, Lost, Seen, condition, judge
+from tpukit.errors import Error
+
+
+class Crew:
+    def __init__(self, site: Site, links: list[Link]) -> None:
+        self.site, self.entry, self.state, self.links = site, site.entry, site.state, links
+        self.ended = False
+        """Whether no host that answers still runs a process of this job."""
+        self._progress: str | None = None
+        self._endings = [""] * len(links)
+
+    def follow(self) -> None:
+        """Return with every host's result fetched, or raise why there is none."""
+        next_check, silent_since = time.monotonic() + SECONDS["health"], None
+        for pause in quickly_at_first("look"):
+            views = self._look()
+            conditions = set(self.state.conditions)
+            if conditions == {"finished"} and self._collect():
+                return
+            if conditions & {*TROUBLES, "stopped"}:
+                self._conclude(views)
+            now, silent = time.monotonic(), "unreachable" in conditions
+            if silent and silent_since is None:
+                self.site.say(str(next(seen for seen in views if isinstance(seen, Error))))
+                next_check = now
+            silent_since = (silent_since or now) if silent else None
+            if now >= next_check:
+                next_check = now + SECONDS["api" if silent else "health"]
+                if not self.site.check() and silent:
+                    silent_since = now  # The API is silent too, so this machine is offline.
+                elif silent_since and now - silent_since > SECONDS["silence"]:
+                    link = self.links[self.state.conditions.index("unreachable")]
+                    message = f"{link} has not answered for {SECONDS['silence']:g} s."
+                    raise Lost(f"{message} The job may still be running there.", silent=True)
+            time.sleep(pause)
+
+    def _look(self) -> list[Seen]:
+        state = self.state
+
+        def look(link: Link) -> Any:
+            index = link.index
+            return link.call("look", folder=state.folders[index], offset=state.offsets[index])
+
+        views = attempt_each(self.links, look)
+        before = [*state.conditions, *state.offsets]
+        state.conditions = [condition(seen, state.attempt) for seen in views]
+        for index, seen in enumerate(views):
+            if isinstance(seen, Error):
+                continue
+            if (seen["record"] or {}).get("attempt", "") != state.attempt:
+                seen["more"] = False  # Another attempt's log is not fetched.
+                continue
+            if chunk := seen["log"].encode("latin-1"):
+                with self.entry.log(index).open("ab") as log:
+                    log.write(chunk)
+                state.offsets[index] += len(chunk)
+                text = self._endings[index] + chunk.decode(errors="replace")
+                self._endings[index] = text[-8000:]
+            if seen["progress"] not in (None, self._progress):
+                self._progress = seen["progress"]
+                write_whole(self.entry.folder / "progress.json", seen["progress"])
+        if before != [*state.conditions, *state.offsets]:
+            self.entry.save(state)
+        return views
+
+    def _wait_for_exit(self, seconds: float) -> list[Seen]:
+        """Until no process runs and all of their logs are here, or the time is up."""
+        deadline, pauses = time.monotonic() + seconds, quickly_at_first("look")
+        while True:
+            views = self._look()
+            heard = [seen for seen in views if not isinstance(seen, Error)]
+            running = any(seen["running"] for seen in heard)
+            self.ended = not running and not any(seen["more"] for seen in heard)
+            if self.ended or (running and time.monotonic() > deadline):
+                return views
+            time.sleep(next(pauses) if running else 0)
+
+    def _collect(self) -> bool:
+        def fetch(link: Link) -> None:
+            path = f"{self.state.folders[link.index]}/result"
+            link.call("fetch", path=path, into=self.entry.result(link.index))
+
+        try:
+            each(self.links, fetch)
+        except Unreachable:
+            return False
+        self._wait_for_exit(SECONDS["save"])  # Exit handlers may still be writing files.
+        return True
+
+    def _conclude(self, views: list[Seen]) -> None:
+        first = list(self.state.conditions)
+        preempted = "preempted" in first
+        outcomes = [seen["outcome"] for seen in views if not isinstance(seen, Error)]
+        if any(outcome and outcome["kind"] == "preempted" for outcome in outcomes):
+            deadline = time.monotonic() + SECONDS["save"]  # The rest are ending the same save.
+            while "running" in self.state.conditions and time.monotonic() < deadline:
+                time.sleep(min(0.2, SECONDS["look"]))
+                self._look()
+        final = self.end(SECONDS["save" if preempted else "failure"])
+        views = [
+            early if was in TROUBLES else late
+            for early, late, was in zip(views, final, first, strict=True)
+        ]
+        conditions = [condition(seen, self.state.attempt) for seen in views]
+        names, endings = list(map(str, self.links)), list(map(ending, self._endings))
+        verdict = judge(names, views, conditions, endings)
+        if verdict.lost:
+            raise Lost(verdict.message)
+        self.site.check(0 if verdict.certain else SECONDS["settle"])
+        raise Error(verdict.message)
+
+    def end(self, seconds: float) -> list[Seen]:
+        """End this job's processes wherever they can be reached, by force after these seconds."""
+        folders = self.state.folders
+        attempt_each(
+            self.links, lambda link: link.call("stop", folder=folders[link.index], seconds=seconds)
+        )
+        return self._wait_for_exit(seconds + SECONDS["failure"])
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()

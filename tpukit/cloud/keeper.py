@@ -1,0 +1,96 @@
+"""Keeps one detached process on a host: writes its log, ends it when asked, and records its end.
+
+It runs as a plain file on the host's own Python, 3.8 or newer. Standard library only.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+class Log:
+    """Leaves out secrets, also one that arrives in two pieces."""
+
+    def __init__(self, secrets: list[str]) -> None:
+        self._secrets = sorted((secret.encode() for secret in secrets), key=len, reverse=True)
+        self._held = b""
+
+    def write(self, chunk: bytes) -> None:
+        """An empty chunk is the end."""
+        text = self._held + chunk
+        for secret in self._secrets:
+            text = text.replace(secret, b"[hidden]")
+        starts = [
+            length
+            for secret in (self._secrets if chunk else ())
+            for length in range(1, len(secret))
+            if text.endswith(secret[:length])
+        ]
+        cut = len(text) - max(starts, default=0)
+        self._held = text[cut:]
+        with suppress(OSError):  # A full disk must not leave the process without its keeper.
+            os.write(1, text[:cut])
+
+
+def keep(home: Path, orders: dict[str, Any]) -> tuple[int, bool]:
+    """The process's exit status, and whether it was asked to end."""
+    process = subprocess.Popen(
+        orders["command"],
+        cwd=orders["folder"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # The host is shutting down.
+    assert process.stdout is not None
+    pipe, log, deadline = process.stdout.fileno(), Log(orders["secrets"]), None
+
+    def read(seconds: float) -> bool:
+        chunk = os.read(pipe, 2**16) if select.select([pipe], [], [], seconds)[0] else None
+        if chunk:
+            log.write(chunk)
+        elif chunk is not None:
+            time.sleep(min(seconds, 0.02))  # It has closed its output.
+        return bool(chunk)
+
+    while process.poll() is None:
+        read(0.1)
+        if deadline is None and (home / "stop").exists() and process.poll() is None:
+            deadline = time.monotonic() + float((home / "stop").read_text())
+            process.terminate()
+        if not home.exists() or (deadline is not None and time.monotonic() > deadline):
+            process.kill()
+    with suppress(OSError):  # Its children, one of which might hold the accelerator.
+        os.killpg(process.pid, signal.SIGKILL)
+    for _ in range(64):  # Bounded: a child in a session of its own may write for ever.
+        if not read(0):
+            break
+    log.write(b"")
+    return process.returncode, deadline is not None
+
+
+def main() -> None:
+    home, orders = Path(sys.argv[1]), json.load(sys.stdin)
+    if os.fork():
+        return
+    try:
+        status, asked = keep(home, orders)
+    except OSError as error:
+        print(f"tpukit could not run {orders['command'][0]}: {error}", flush=True)
+        status, asked = 127, False
+    ended = {"status": status, "asked": asked, "time": time.time()}
+    (home / "exit.json").write_text(json.dumps(ended))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,246 @@
+"""`launch`: check the options, pack the work, and hand it to a babysitter."""
+
+import functools
+import inspect
+import json
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tpukit.cloud import ledger, parcels, pickling
+from tpukit.cloud.hosts import Hosts
+from tpukit.cloud.job import Job
+from tpukit.cloud.link import each
+from tpukit.cloud.order import check_amount, format_price
+from tpukit.cloud.pace import SECONDS
+from tpukit.cloud.reports import say
+from tpukit.cloud.requirements import Requirements, as_arguments
+from tpukit.cloud.starting import is_secret
+from tpukit.cloud.status import CHANGING
+from tpukit.cloud.tpu import TPU
+from tpukit.errors import Error, check_count, warn
+from tpukit.runtime.connection import connected
+from tpukit.runtime.packages import keras_backend
+
+_REHEARSAL = {"TPUKIT_REHEARSAL": "1", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def launch(
+    function_or_script: Callable[..., Any] | parcels.PathLike,
+    /,
+    *,
+    on: int | Hosts | TPU,
+    args: Sequence[Any] = (),
+    name: str | None = None,
+    files: parcels.PathLike | Iterable[parcels.PathLike] = (),
+    requirements: Requirements = (),
+    env: Mapping[str, str] | None = None,
+    restarts: int | None = None,
+    max_hours: float | None = None,
+    max_usd: float | None = None,
+    rerun: bool = False,
+) -> Job:
+    """Run a function or a Python script on every host, as one job, and return at once.
+
+    The job outlives this process. The same call again starts nothing, and gives the same job,
+    unless that failed or was stopped. The Python modules beside the notebook or script go along.
+
+    Args:
+        on: A `cloud.TPU`, `cloud.Hosts`, or a number of processes that rehearse on this CPU.
+        args: The function's arguments, or the script's.
+        name: What `cloud.Job(name)` finds it by; by default the function's or script's name.
+        files: Files and folders to copy into the hosts' working folder.
+        requirements: Packages to install on the hosts, or a requirements file.
+        env: Environment variables. Values named like tokens, keys or passwords stay out of logs.
+        restarts: How often to start again after a preemption or a lost host, never after a bug.
+            With any number, a TPU is created if it is missing and replaced if it is lost, and
+            one that the job has made is deleted at its end.
+        max_hours, max_usd: Stop the job after this long, or at this estimated cost.
+        rerun: Run it again although the same job has finished.
+    """
+    work = function_or_script
+    if os.environ.get("TPUKIT_RESTARTS") is not None:
+        raise Error("This process belongs to a job, and cannot launch one. Move the call out.")
+    if not isinstance(args, list | tuple):
+        raise Error(f"args= must be a list or tuple of arguments, as in args=[{args!r:.40}].")
+    check_amount("max_hours", max_hours)
+    check_amount("max_usd", max_usd)
+    restarts = None if restarts is None else check_count("restarts", restarts, minimum=0)
+    target, price = _target(on, restarts, max_usd)
+    _check_work(work, args)
+    name = ledger.check_name(_default_name(work) if name is None else name)
+    copied, wanted, given = parcels.gather(files), as_arguments(requirements), _check_env(env)
+    backend = keras_backend() or os.environ.get("KERAS_BACKEND")
+    if (runtime := connected()) and runtime.framework == "tensorflow":
+        backend = "tensorflow"
+
+    with ledger.drafting(name) as folder:
+        call, identity = _pack(work, tuple(args), folder)
+        # Without the tokens and the limits, which may change while the job stays the same.
+        plain = {key: value for key, value in given.items() if not is_secret(key, value)}
+        place = _place(target)
+        parts = [name, identity, parcels.digest(copied), wanted, sorted(plain.items()), place]
+        fingerprint = pickling.fingerprint(parts)
+        limits = {"restarts": restarts, "max_hours": max_hours, "max_usd": max_usd}
+        if job := _earlier(name, fingerprint, limits, rerun):
+            return job
+        _check_ready(on, restarts, max_usd, copied)
+        parcels.write(call, folder / "call.tar")
+        (folder / "call.pickle").unlink(missing_ok=True)
+        if copied and "local" not in target:
+            parcels.write(copied, folder / "files.tar")
+        variables = {"TPUKIT_DISPLAY": "text"} | ({"KERAS_BACKEND": backend} if backend else {})
+        variables |= {} if price is None else {"TPUKIT_USD_PER_HOUR": str(price)}
+        variables |= given | (_REHEARSAL if "local" in target else {})
+        private = {"variables": variables, "requirements": wanted}
+        (folder / "private.json").write_text(json.dumps(private))
+        (folder / "state.json").write_text(json.dumps(asdict(ledger.State(usd_per_hour=price))))
+        spec = limits | {
+            "on": target,
+            "fingerprint": fingerprint,
+            "folder": str(Path.cwd()),
+            "pickled": callable(work),
+            "tensorflow": variables.get("KERAS_BACKEND") == "tensorflow",
+            "rerun": rerun,
+            "pace": SECONDS,
+        }
+        ledger.write_whole(folder / "spec.json", json.dumps(spec, default=float))
+        return Job(name)
+
+
+def _target(on: Any, restarts: int | None, max_usd: float | None) -> tuple[Any, float | None]:
+    """The machines as plain data, and what they cost an hour."""
+    price = None
+    if isinstance(on, TPU):
+        target: dict[str, Any] = {"tpu": on._plain()}
+        price = on._order.price if on._order.type else on._existing().usd_per_hour
+        if restarts is not None and on._order.type is None:
+            raise Error(f"To make {on.name} again, restarts= needs its type= and spot= too.")
+    elif isinstance(on, Hosts):
+        target = {"hosts": on._plain()}
+    elif isinstance(on, int):
+        target = {"local": check_count("on", on)}
+    else:
+        raise Error(
+            f"on={on!r} must be a number of local processes, tk.cloud.Hosts([...]) or "
+            "tk.cloud.TPU(...)."
+        )
+    if max_usd is not None and price is None:
+        raise Error("max_usd= needs a price, which only a cloud.TPU has. Use max_hours=.")
+    return target, price
+
+
+def _place(target: dict[str, Any]) -> Any:
+    """What tells these machines from others, however they are reached."""
+    if tpu := target.get("tpu"):
+        return [tpu["name"], tpu["project"], sorted(tpu["zone"])]
+    return list(target["hosts"]["names"]) if "hosts" in target else [target, str(Path.cwd())]
+
+
+def _check_work(work: Any, args: Sequence[Any]) -> None:
+    if isinstance(work, str | os.PathLike):
+        if not (path := Path(work).expanduser()).is_file() or path.suffix == ".ipynb":
+            raise Error(f"{str(work)!r} is not a Python script. Give its path, or a function.")
+    elif not callable(work) or inspect.iscoroutinefunction(work):
+        raise Error(
+            f"launch takes a plain function or a script's path, and got a {type(work).__name__}. "
+            "Pass the function itself, as in tk.launch(train, on=2, args=[...])."
+        )
+    elif inspect.isfunction(work):
+        try:
+            inspect.signature(work, follow_wrapped=False).bind(*args)
+        except TypeError as error:
+            raise Error(f"args= does not fit {work.__name__}: {error}.") from None
+
+
+def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    for key, value in (env or {}).items():
+        is_text = isinstance(value, str) and "\0" not in value
+        if not is_text or not re.fullmatch(r"[A-Za-z_]\w*", str(key)):
+            raise Error(f"env= takes variables' names with text as values, and {key!r} is not so.")
+    return dict(env or {})
+
+
+def _unwrapped(work: Any) -> Any:
+    return _unwrapped(work.func) if isinstance(work, functools.partial) else work
+
+
+def _default_name(work: Any) -> str:
+    name = getattr(_unwrapped(work), "__name__", "job") if callable(work) else Path(work).stem
+    return re.sub(r"[^\w-]+", "-", name).strip("-")[:80] or "job"
+
+
+def _pack(work: Any, args: tuple[Any, ...], folder: Path) -> tuple[parcels.Parcel, Any]:
+    """The files that make the call, and what tells it from other calls."""
+    parcel = {"call.json": folder / "call.json"}
+    call: dict[str, Any]
+    identity: object
+    if callable(work):
+        parcel["call.pickle"] = folder / "call.pickle"
+        call = {"sources": pickling.dump_call(work, args, parcel["call.pickle"])}
+        code, identity = parcels.modules_in(_home_of(work)), pickling.fingerprint((work, args))
+    else:
+        script = Path(work).expanduser().absolute()
+        identity = call = {"script": script.name, "args": [str(word) for word in args]}
+        code = parcels.modules_in(script.parent) | {script.name: script}
+    parcel["call.json"].write_text(json.dumps(call))
+    parcel |= {f"code/{name}": path for name, path in code.items()}
+    return parcel, [identity, parcels.digest(code)]
+
+
+def _home_of(function: Any) -> Path:
+    """The folder that its module was imported from; the working folder for a notebook's."""
+    module = getattr(_unwrapped(function), "__module__", None) or ""
+    file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
+    path = Path(file or "").absolute()
+    installed = {"site-packages", "dist-packages"} & {*path.parts}
+    if not path.is_file() or installed or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return Path.cwd()
+    return path.parents[path.name == "__init__.py"]
+
+
+def _earlier(name: str, fingerprint: str, limits: dict[str, Any], rerun: bool) -> Job | None:
+    if (entry := ledger.latest(name)) is None:
+        return None
+    status, same = entry.state().status, entry.spec["fingerprint"] == fingerprint
+    if status not in ledger.ENDINGS:
+        if not same or any(entry.spec[key] != value for key, value in limits.items()):
+            other = "limits" if same else "code, data or hosts"
+            raise Error(
+                f"A job named {name!r} is {status}, with other {other}. "
+                f"Follow or stop it through tk.cloud.Job({name!r}), or give this one another name=."
+            )
+        say(f"{name} is {status} already, so this attaches to it.")
+    elif status == "finished" and same and not rerun:
+        say(f"{name} has finished already with the same code. To run it again, add rerun=True.")
+    else:
+        return None
+    return Job(name)
+
+
+def _check_ready(on: Any, restarts: int | None, max_usd: float | None, copied: Any) -> None:
+    """Refuse in this cell what the babysitter would only find later."""
+    if isinstance(on, Hosts):
+        with on._links() as links:
+            each(links, on._reach)
+    elif not isinstance(on, TPU):
+        if outside := [path for name, path in copied.items() if Path(name).absolute() != path]:
+            warn(f"A rehearsal runs in this folder and copies nothing, so not {outside[0]}.")
+    elif restarts is None:
+        if on.status().state == "absent":
+            raise Error(
+                f"{on.name} does not exist. Call tpu.create() first, or launch with restarts=, "
+                "which creates it and deletes it at the end."
+            )
+        if on.status().state not in CHANGING:
+            on._ready(0)
+    elif (status := on.status()).state == "absent":
+        order = on._order
+        say(f"The job creates {on.name}: {order.slice.name}, {format_price(order.price)}.")
+    elif max_usd is not None and not (status.owner or "").startswith("job-"):
+        warn(f"max_usd= ends the job, but not {on.name}, which the job did not create.")

@@ -1,0 +1,31 @@
+"""How long to wait for things, in seconds. A job's babysitter keeps the pace of its launch."""
+
+from collections.abc import Iterator
+
+SECONDS = {
+    "look": 1.0,  # Between looks at a job's hosts.
+    "answer": 120.0,  # For a host to answer a small request.
+    "api": 5.0,  # Between questions to the TPU API while something changes.
+    "health": 30.0,  # Between questions about a TPU whose job seems well.
+    "backoff": 120.0,  # The longest pause between tries.
+    "boot": 300.0,  # For a new or restarted host to accept ssh.
+    "silence": 600.0,  # Until a host that does not answer counts as lost.
+    "save": 30.0,  # For a process to save and end, once asked to.
+    "failure": 5.0,  # The same after a failure, when the others mostly wait in a collective.
+    "settle": 60.0,  # For the TPU API to admit a preemption that the hosts have felt.
+}
+
+
+def pauses(first: str, longest: str) -> Iterator[float]:
+    """Ever longer pauses, from one of the times above to another."""
+    pause = SECONDS[first]
+    while True:
+        yield min(pause, SECONDS[longest])
+        pause = min(2 * pause, SECONDS[longest])
+
+
+def quickly_at_first(longest: str) -> Iterator[float]:
+    """Pauses that notice a short job at once, and cost little in a long one."""
+    pause = 0.03
+    while True:
+        yield (pause := min(1.25 * pause, SECONDS[longest]))

@@ -1,0 +1,128 @@
+"""Starting a job's processes on its hosts, unless they are running there already."""
+
+import json
+import re
+import secrets
+from typing import Any
+
+from tpukit.cloud.crew import Crew
+from tpukit.cloud.link import Link, each
+from tpukit.cloud.pace import SECONDS
+from tpukit.cloud.station import VERSION, Station
+from tpukit.cloud.verdicts import condition
+from tpukit.errors import Error
+
+_WORK = "from tpukit.cloud.worker import main; main()"
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|KEY|PASS|PASSWORD|CREDENTIALS?|AUTH)(_|$)", re.I)
+_SHORTEST_SECRET = 6  # Hiding "1" or "true" everywhere would ruin a log.
+
+
+def is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and len(value) >= _SHORTEST_SECRET
+
+
+def secrets_among(variables: dict[str, str]) -> list[str]:
+    return [value for name, value in variables.items() if is_secret(name, value)]
+
+
+def start(crew: Crew, variables: dict[str, str]) -> None:
+    entry, state, site, links = crew.entry, crew.state, crew.site, crew.links
+    stations = each(links, site.reach)
+    folders = [f"{each.state}/jobs/{entry.name}/{each.link.index}" for each in stations]
+    views = each(links, lambda link: link.call("look", folder=folders[link.index]))
+    for link, seen in zip(links, views, strict=True):
+        if seen["running"] and seen["record"]["fingerprint"] != entry.spec["fingerprint"]:
+            raise Error(
+                f"{link} is running another job named {entry.name!r}, with other code or options. "
+                "Wait for it or stop it where it was launched, or give this one another name=."
+            )
+    state.folders, state.offsets = folders, [0] * len(links)
+    if attempt := _under_way(views, entry.spec):
+        state.attempt = attempt
+        site.say("Attached to the job that the hosts already had.")
+        return
+    if any(seen["running"] for seen in views):
+        crew.end(SECONDS["save"])
+    if not site.rehearsal:
+        site.say("Setting up the hosts.")
+        each(links, lambda link: _set_up(stations[link.index], crew))
+
+    cluster = _cluster(stations)
+    record = {"fingerprint": entry.spec["fingerprint"], "attempt": secrets.token_hex(8)}
+
+    def begin(link: Link) -> None:
+        station, folder = stations[link.index], folders[link.index]
+        own = {"TPUKIT_PROGRESS_FILE": f"{folder}/progress.json"} | cluster[link.index]
+        link.call(
+            "start",
+            body=entry.folder / "call.tar",
+            folder=folder,
+            record=record,
+            keeper=station.keeper,
+            orders={
+                "command": [station.python, "-P", "-u", "-c", _WORK, folder],
+                "folder": station.work,
+                "secrets": secrets_among(variables),
+            },
+            variables=variables | own | {"TPUKIT_RESTARTS": str(state.restarts)},
+            paths=station.paths,
+        )
+
+    crew.ended = False
+    each(links, begin)
+    state.attempt = record["attempt"]
+
+
+def _under_way(views: list[Any], spec: dict[str, Any]) -> str | None:
+    """The attempt that every host is running or has finished, if it is of this very launch."""
+    record = views[0]["record"]
+    if record is None or record["fingerprint"] != spec["fingerprint"]:
+        return None
+    conditions = {condition(seen, record["attempt"]) for seen in views}
+    stale = spec["rerun"] and conditions == {"finished"}
+    return record["attempt"] if conditions <= {"running", "finished"} and not stale else None
+
+
+def _set_up(station: Station, crew: Crew) -> None:
+    spec, files = crew.entry.spec, crew.entry.folder / "files.tar"
+    wanted = crew.entry.private()["requirements"]
+    station.install(wanted, tensorflow=spec["tensorflow"])
+    version, missing = station.describe(*["cloudpickle"] * spec["pickled"])
+    if version != VERSION if spec["pickled"] else tuple(map(int, version.split("."))) < (3, 11):
+        need = (
+            f"a function needs this machine's, {VERSION}" if spec["pickled"] else "3.11 is needed"
+        )
+        raise Error(
+            f"{station.link} has Python {version} at {station.python}, and {need}. Name another, "
+            "or leave out python= for tpukit to make an environment."
+        )
+    if missing:
+        raise Error(f'{station.link} lacks cloudpickle. Add requirements=["cloudpickle"].')
+    if files.exists():
+        station.link.call("unpack", folder=station.work, body=files)
+
+
+def _cluster(stations: list[Station]) -> list[dict[str, str]]:
+    """For each host, the variables that tell it of the others."""
+    if len(stations) > 1 and not all(station.address for station in stations):
+        raise Error("The hosts' own addresses could not be found. Give them with addresses=.")
+    names = [station.address or "127.0.0.1" for station in stations]
+    links = [station.link for station in stations]
+    free = each(links, lambda link: link.call("ports", address=names[link.index], count=2))
+    names = [f"[{name}]" if ":" in name else name for name in names]
+    workers = [f"{name}:{found['ports'][0]}" for name, found in zip(names, free, strict=True)]
+    shared = {"TPUKIT_HOSTS": ",".join(workers)}
+    if len(stations) == 1:
+        return [shared | {"TPUKIT_HOST_INDEX": "0"}]
+    shared["JAX_COORDINATOR_ADDRESS"] = f"{names[0]}:{free[0]['ports'][1]}"
+    if free[0]["own"]:  # Otherwise JAX listens on every address.
+        shared["JAX_COORDINATOR_BIND_ADDRESS"] = shared["JAX_COORDINATOR_ADDRESS"]
+
+    def for_tensorflow(index: int) -> str:
+        task = {"type": "worker", "index": index}
+        return json.dumps({"cluster": {"worker": workers}, "task": task})
+
+    return [
+        shared | {"TPUKIT_HOST_INDEX": str(index), "TF_CONFIG": for_tensorflow(index)}
+        for index in range(len(stations))
+    ]
