@@ -1,5 +1,6 @@
 """A job's processes on its hosts: following them, judging how they end, and ending them."""
 
+import re
 import time
 from typing import Any
 
@@ -10,6 +11,9 @@ from tpukit.cloud.sites import Site
 from tpukit.cloud.station import ending
 from tpukit.cloud.verdicts import TROUBLES, Lost, Seen, condition, judge
 from tpukit.errors import Error
+
+_NOTICE = re.compile(r":\d+: Notice: (.*)\n")
+_MOST_NOTICES = 5
 
 
 class Crew:
@@ -67,6 +71,8 @@ class Crew:
                 state.offsets[index] += len(chunk)
                 text = self._endings[index] + chunk.decode(errors="replace")
                 self._endings[index] = text[-8000:]
+                found = dict.fromkeys([*state.notices, *_NOTICE.findall(text)])
+                state.notices = list(found)[:_MOST_NOTICES]
             if seen["progress"] not in (None, self._progress):
                 self._progress = seen["progress"]
                 write_whole(self.entry.folder / "progress.json", seen["progress"])

@@ -131,7 +131,7 @@ class Job(Displayable):
         return ", ".join(names) if len(names) < 4 else format_count(len(names), "host")
 
     def _problems(self, state: ledger.State) -> tuple[Problem, ...]:
-        problems = []
+        problems = [Problem("notice", "warning", text, "") for text in state.notices]
         if state.error:  # Its first and last lines: `result` raises the whole of it.
             first, *rest = state.error.splitlines()
             severity: Any = "note" if state.status == "stopped" else "error"

@@ -37,6 +37,8 @@ class State:
     conditions: list[str] = field(default_factory=list)
     """Of each host; see `verdicts.condition`."""
     events: list[tuple[float, str]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    """tpukit's warnings on the hosts, which nobody would find in the logs."""
     restarts: int = 0
     preemptions: int = 0
     usd_per_hour: float | None = None

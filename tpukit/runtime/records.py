@@ -84,7 +84,10 @@ class Runtime(Environment):
     def local_devices(self) -> tuple[Any, ...]:
         """This host's part of `devices`."""
         if self.framework == "jax":
-            return tuple(self.mesh.local_devices)
+            import jax
+
+            own = jax.process_index()  # On a TPU, it need not be the worker's number.
+            return tuple(device for device in self.devices if device.process_index == own)
         each = len(self.devices) // self.hosts
         return self.devices[each * self.cluster.index :][:each]
 

@@ -37,13 +37,13 @@ def memory_in_use(runtime: Runtime) -> Usage:
 def _framework_memory(runtime: Runtime) -> list[Usage]:
     """What the framework's arrays take. The driver would count all that JAX has reserved."""
     found = []
-    for number, device in enumerate(runtime.devices):
+    for number, device in enumerate(runtime.local_devices):
         name = f"{runtime.accelerator.upper()} {number}"
         try:
             if runtime.framework == "tensorflow":
                 used = sys.modules["tensorflow"].config.experimental.get_memory_info(device)
                 found.append(Usage(name, used["current"], runtime.memory_bytes))
-            elif device.process_index == runtime.cluster.index:
+            else:
                 stats = device.memory_stats() or {}
                 found.append(Usage(name, stats.get("bytes_in_use"), stats.get("bytes_limit")))
         except (ValueError, RuntimeError):  # Not every kind of device keeps these figures.

@@ -90,12 +90,13 @@ class _Steps:
     def __init__(self, trainee: Trainee, parts: int, runtime: Runtime) -> None:
         self.trainee, self.model = trainee, trainee.model
         self.parts, self.strategy = parts, runtime.strategy
-        self.replicas, self.device = len(runtime.devices), runtime.devices[0]
+        self.replicas, self.device = len(runtime.local_devices), runtime.local_devices[0]
+        self.hosts = runtime.hosts
         xla = bool(self.model.jit_compile) or runtime.accelerator == "tpu"
         function = partial(tf.function, autograph=False, jit_compile=xla)
         self.test, self.forward = function(self._test), function(self._predict)
         # XLA cannot compile across mirrored replicas; TPUStrategy compiles by itself.
-        self.step = function(self._train, jit_compile=xla and self.replicas == 1)
+        self.step = function(self._train, jit_compile=xla and len(runtime.devices) == 1)
         self.caught = threading.local()  # Each replica is traced in a thread of its own.
 
     def init(self) -> list[Any]:
@@ -113,7 +114,7 @@ class _Steps:
         share = batch[next(iter(batch))].shape[0] // self.replicas
 
         def rows(context: Any) -> Batch:
-            start = context.replica_id_in_sync_group * share
+            start = context.replica_id_in_sync_group % self.replicas * share  # Among this host's.
             return {name: value[start : start + share] for name, value in batch.items()}
 
         optimizer = self.trainee.optimizer
@@ -123,7 +124,17 @@ class _Steps:
             step = partial(self._train_in_parts, apply) if self.parts > 1 else self._logs
             parts = self.strategy.experimental_distribute_values_from_function(rows)
             logs = self.strategy.run(tf.autograph.experimental.do_not_convert(step), (parts,))
+        if self.hosts > 1:
+            self._share_statistics()
         return {name: self.strategy.reduce("MEAN", value, None) for name, value in logs.items()}
+
+    def _share_statistics(self) -> None:
+        """Each replica updates its own copy of BatchNorm's, and so the hosts' models would part."""
+        for layer in self.model._flatten_layers():
+            for variable in layer._non_trainable_variables if layer.trainable else ():
+                if (mirrored := variable.value).dtype.is_floating:
+                    copies = self.strategy.run(tf.identity, (mirrored,))
+                    mirrored.assign(self.strategy.reduce("MEAN", copies, None))
 
     def _logs(self, batch: Batch) -> dict[str, Any]:
         self.model.reset_metrics()  # So that the history has each step's own value.

@@ -46,10 +46,10 @@ class TensorFlowEngine:
         """`plan` never asks for it: feeding whole blocks already hides the cost of input."""
 
     def local_rows(self, batch_size: int) -> np.ndarray:
-        return np.arange(batch_size)
+        return np.split(np.arange(batch_size), self.runtime.hosts)[self.runtime.cluster.index]
 
     def stage(self, block: Batch, batch_size: int) -> Any:
-        with tf.device(self.runtime.devices[0]):
+        with tf.device(self.runtime.local_devices[0]):
             return {name: tf.identity(value) for name, value in block.items()}
 
     def compile(self, staged: Any) -> bool:

@@ -47,7 +47,8 @@ class Feed:
         cls, runtime: Runtime, data: Data, batch_size: int, seed: int, rows: np.ndarray
     ) -> "Feed":
         """The feed of the host that holds these rows of each batch. Every host must call this."""
-        share = Share(batch_size, rows, *_host_among_readers(runtime))
+        whole = len(rows) == batch_size
+        share = Share(batch_size, rows, *((0, 1) if whole else _host_among_readers(runtime)))
         plan = data._plan() if isinstance(data, Stream) else None
         if plan is not None and runtime.hosts > 1:
             plan = _from_first_host(plan)
@@ -138,8 +139,8 @@ class Feed:
 
 def _host_among_readers(runtime: Runtime) -> tuple[int, int]:
     """This host's number, and how many there are. Hosts that hold the same rows count as one."""
-    if runtime.mesh is None or runtime.hosts == 1:
-        return 0, 1
+    if runtime.mesh is None:
+        return runtime.cluster.index, runtime.hosts
     import jax
 
     by_replica = np.moveaxis(runtime.mesh.devices, runtime.mesh.axis_names.index("data"), 0)

@@ -129,7 +129,7 @@ class Dashboard(Panel):
 
 
 def _saved(path: Any) -> str:
-    return markup.muted(f"Saved the weights as {path}")
+    return markup.muted(f"Saved {path}")
 
 
 def _profiled(profile: Profile) -> str:
