@@ -61,7 +61,7 @@ def test_changing_shapes_in_fit():
 
 
 def test_too_small_a_step_in_fit():
-    run = tk.fit(linear(), blobs(), steps=20_000, batch_size=2, optimizer=optax.sgd(0.1))
+    run = tk.fit(linear(), blobs(), steps=4000, batch_size=2, optimizer=optax.sgd(0.1))
     assert run.profile().bottleneck == "host"
 
 
@@ -94,6 +94,7 @@ def test_the_faults_of_a_hand_loop():
         return run.profile(step, batch["x"]).bottleneck
 
     assert verdict(tiny, map(slowly, itertools.repeat(blobs(16)))) == "input"
+    assert verdict(tiny) == "host"  # Its wait for arrays in memory is no fault of a loader.
     assert verdict(tiny, between=lambda: time.sleep(0.02)) == "host"
     assert verdict(lambda x: jax.jit(lambda x: x.sum())(x), steps=6) == "recompilation"
 

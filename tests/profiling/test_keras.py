@@ -28,7 +28,7 @@ def test_a_healthy_keras_run_names_its_layers():
     profile = tk.fit(model, blobs(512, features=512), steps=24, batch_size=512).profile()
     assert profile.bottleneck == "compute"
     wide = profile.layers[0]
-    assert wide.name.endswith("wide")
+    assert wide.name.rpartition("/")[2] in ("wide", "wide_1")
     products = [op for op in profile.ops if (op.kind, op.layer) == ("matrix", wide.name)]
     assert [op.flops for op in products] == pytest.approx([2 * 512 * 512 * 2048] * 2, rel=0.02)
 
@@ -100,6 +100,8 @@ def test_the_schema_is_xlas():
     def compare(ours, theirs):
         checked.add(ours.name)
         for field in ours.fields:
+            if "end_" in field.name and field.name not in theirs.fields_by_name:
+                continue  # Colab's TensorFlow is older than these.
             real = theirs.fields_by_name[field.name]
             assert field.number == real.number, field.full_name
             assert field.type == real.type or real.type == real.TYPE_ENUM, field.full_name

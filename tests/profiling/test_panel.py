@@ -3,6 +3,7 @@ import gzip
 import io
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
@@ -84,6 +85,9 @@ def test_ending_a_runs_recompiling_counts_as_a_gain(before):
 
 @pytest.mark.slow
 def test_xprof_serves_the_trace_on_loopback_alone_until_closed(before):
+    if find_spec("xprof") is None:
+        pytest.skip("needs xprof")
+
     def get(url):
         with build_opener(ProxyHandler({})).open(url) as reply:
             return gzip.decompress(reply.read()).decode()
@@ -92,7 +96,8 @@ def test_xprof_serves_the_trace_on_loopback_alone_until_closed(before):
         sockets = psutil.Process(server._process.pid).net_connections()
         assert [tuple(each.laddr) for each in sockets] == [("127.0.0.1", server.port)]
         assert "<html" in get(server.url)
-        assert "TPU v5 Lite" in get(f"{server.url}data?run=tpukit&tag=overview_page&host=host")
+        overview = get(f"{server.url}data?run=tpukit&tag=overview_page&host=host")
+        assert '"device_core_count":"2"' in overview
         assert server.url in str(server)
     assert (server.running, server._folder.exists()) == (False, False)
 

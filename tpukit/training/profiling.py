@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tpukit.data.dataset import Dataset
 from tpukit.errors import Error
 from tpukit.hardware import find_chip
 from tpukit.profiling import Profile
@@ -15,6 +16,8 @@ from tpukit.profiling.compilation import CompileWatch
 if TYPE_CHECKING:
     from tpukit.training.run import Run
     from tpukit.training.trainer import Trainer
+
+_SMALL_BATCH_BYTES = 2**18
 
 
 def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ...]) -> Profile:
@@ -48,6 +51,9 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
     again = compiling * (compilations - 1) / max(1, compilations)
     # Only `fit` and `run.batches` see the data arrive.
     waited = clock.seconds["input"] / training if "batch_size" in run.settings else None
+    shares = share_out(alone, seconds, waited, only_steps=step is None)
+    if shares["host"] is not None and shares["input"] and _is_only_handed_over(run):
+        shares |= {"input": 0.0, "host": shares["host"] + shares["input"]}
     roofline = alone.roofline
     if roofline and runtime and run.precision and (chip := find_chip(runtime.chip)):
         roofline = replace(roofline, flops_per_second=chip.flops_in(run.precision) / chip.devices)
@@ -56,7 +62,7 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
         device=runtime.device_name if runtime else alone.device,
         steps=steps,
         step_seconds=seconds,
-        shares=share_out(alone, seconds, waited, only_steps=step is None),
+        shares=shares,
         batch_size=run.settings.get("batch_size"),
         flops_per_second=rescale_rate(alone, seconds),
         roofline=roofline,
@@ -66,6 +72,17 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
         validation_seconds=clock.seconds["validation"],
         precision=run.precision,
     )
+
+
+def _is_only_handed_over(run: "Run") -> bool:
+    """Whether a batch is ready, and small: waiting for it is then the fixed cost of a step."""
+    feed = run._trainer.blocks.feed if run._trainer else run._own_loop._feed
+    if feed is None or not isinstance(feed.data, Dataset):
+        return False
+    if run._trainer and run._trainer.blocks.resident:
+        return True
+    size = feed.data._resident_bytes()
+    return size is not None and size / len(feed.data) * feed.batch_size < _SMALL_BATCH_BYTES
 
 
 def share_out(
