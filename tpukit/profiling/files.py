@@ -22,7 +22,15 @@ from tpukit.profiling.xplane import read_trace
 
 _WANTED = "Give the .xplane.pb file that JAX's or TensorFlow's profiler wrote, or its folder."
 _MOST_BYTES = 2**31  # Protobuf reads no more.
-_DAMAGE = (DecodeError, LookupError, ValueError, TypeError, ArithmeticError, RecursionError)
+_DAMAGE = (
+    DecodeError,
+    LookupError,
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    RecursionError,
+    MemoryError,
+)
 
 
 def profile_file(path: str | os.PathLike[str]) -> Profile:
