@@ -14,6 +14,7 @@ lab: $(VENV)/.has-lab  ## Open the tutorials in JupyterLab.
 	$(BIN)/tpukit lab
 
 test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras backend, hence two runs.
+	-$(BIN)/tpukit preflight --install  # Where there is no libtpu, its tests skip.
 	$(PYTEST)
 	$(PYTEST) --keras tensorflow
 

@@ -10,7 +10,7 @@ from tpukit import display
 from tpukit.errors import Error, Notice, Preempted
 
 if TYPE_CHECKING:
-    from tpukit import cloud, data, models, widgets
+    from tpukit import cloud, data, kernels, models, widgets
     from tpukit.cloud import launch
     from tpukit.planning import advise, preflight
     from tpukit.profiling import profile
@@ -34,6 +34,7 @@ __all__ = [
     "data",
     "detect",
     "fit",
+    "kernels",
     "launch",
     "models",
     "preflight",
