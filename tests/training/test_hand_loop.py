@@ -1,3 +1,5 @@
+import base64
+import io
 import os
 import random
 import signal
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from PIL import Image
 
 import tpukit as tk
 from tests.support import blobs, on_eight, steps_of, values
@@ -141,3 +144,19 @@ def test_a_slow_loader_is_named_by_the_profile():
     profile = tk.fit(tk.models.mlp(data), data.map(slowly), steps=40, batch_size=8).profile()
     assert profile.bottleneck == "input"
     assert "waits for data" in str(profile)
+
+
+def test_images_become_one_bounded_picture_that_a_stored_run_keeps(tmp_path):
+    def shown(run):
+        step, png = run.progress().samples
+        return step, np.asarray(Image.open(io.BytesIO(base64.b64decode(png))))
+
+    with tk.Run(tmp_path) as run:
+        run.record({"loss": 1.0}, state=0, images=np.zeros((100, 512, 512, 3), np.uint8))
+        assert max(shown(run)[1].shape) < 740
+        run.record({}, images=jnp.array([[[-1.0, 1.0]], [[0.0, 1.0]]]))
+        with pytest.raises(tk.Error, match=r"shape \(2, 3, 8, 8\)"):
+            run.record({}, images=np.zeros((2, 3, 8, 8)))
+    step, pixels = shown(tk.Run.open(tmp_path))
+    assert (step, pixels[0, [0, 1, 3, 4], 0].tolist()) == (1, [0, 255, 128, 255])
+    assert "image/png" in run._repr_mimebundle_()[0]

@@ -17,6 +17,7 @@ from tpukit.storage.checkpoints import Checkpoint
 from tpukit.storage.snapshots import to_host
 from tpukit.training import course, matching
 from tpukit.training.feed import Feed
+from tpukit.training.samples import contact_sheet
 from tpukit.training.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class OwnLoop:
             raise matching.mismatch(checkpoint, "was trained by tk.fit, and this is your own loop")
         matching.check_settings(checkpoint, run.settings)
         self._unrestored = self._resumed = checkpoint
+        if samples := checkpoint.facts.get("samples"):
+            run._samples = samples[0], samples[1]
         self._starts, self.state_step = list(checkpoint.facts["starts"]), checkpoint.step
 
     def restore(self, run: "Run", state: Any, runtime: Runtime | None) -> Any:
@@ -119,10 +122,11 @@ class OwnLoop:
             finally:
                 self.open_step = None
 
-    def record(self, run: "Run", metrics: Mapping[str, Any], state: Any) -> None:
+    def record(self, run: "Run", metrics: Mapping[str, Any], state: Any, images: Any) -> None:
         self._check_restored()
         names = metrics if isinstance(metrics, Mapping) else ()
         validates = bool(names) and all(str(name).startswith("val_") for name in names)
+        validates |= not names and state is None and images is not None
         if validates and self._resumed is not None and run.step == self._resumed.step:
             if self.replaying:
                 return
@@ -135,6 +139,8 @@ class OwnLoop:
         if state is not None:
             run.model, self.state_step = state, step
             self.has_just_recorded = self.open_step is not None
+        if images is not None:
+            run._samples = step, contact_sheet(images)
         run._interrupts.release()
         run._recorder.settle()
         course.tick(run)
@@ -157,7 +163,9 @@ class OwnLoop:
                 "The state that was recorded last has since been donated to another step. Pass "
                 "state= to run.record after the last step of each batch."
             )
-        facts = {"loop": "own", "starts": list(self._starts), "data": self._fingerprint}
+        facts: dict[str, Any] = {"loop": "own", "starts": list(self._starts)}
+        facts["data"] = self._fingerprint
+        facts |= {"samples": run._samples} if run._samples else {}
         position = self._feed and self._feed.position(run.step)
         return Capture({"state": to_host(arrays, run._peers.host)}, position, facts, unchecked=True)
 

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 from tpukit.display import Card, format_number, format_seconds
@@ -93,6 +93,8 @@ class Progress:
     error: str | None = None
     resumed_step: int = 0
     """The step that this process started from."""
+    samples: tuple[int, str] | None = field(default=None, repr=False)
+    """The step of the last images that were recorded, and a base64 PNG of them."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -106,7 +108,8 @@ class Progress:
             for name, curve in given["curves"].items()
         }
         given["memory"] = given["memory"] and Usage(**given["memory"])
-        given["saved"] = given["saved"] and tuple(given["saved"])
+        for pair in ("saved", "samples"):
+            given[pair] = given.get(pair) and tuple(given[pair])
         given["rate_changes"] = tuple(map(tuple, given["rate_changes"]))
         return cls(**given)
 

@@ -95,6 +95,7 @@ class Run(Displayable):
         self._scale_is_read = self._stop_is_agreed = False
         self._saved: tuple[int, str] | None = None
         self._usd_per_hour: float | None = None
+        self._samples: tuple[int, str] | None = None
         self._error: str | None = None
         self._runtime: Runtime | None = None
         self._trainer: Trainer | None = None
@@ -242,15 +243,16 @@ class Run(Displayable):
         )
         return self._own_loop.batches(self, data, schedule, runtime, more=steps is None)
 
-    def record(self, metrics: Mapping[str, Any], *, state: Any = None) -> None:
+    def record(self, metrics: Mapping[str, Any], *, state: Any = None, images: Any = None) -> None:
         """Note a step's scalar metrics, without waiting for the device.
 
         Outside `batches`, each call is a step, unless all its names start with "val_". If a loss
         is not finite, this or a later call raises. `state` is what checkpoints save, and an
-        interrupt is held back until it is whole.
+        interrupt is held back until it is whole. `images` are samples for the dashboard, count x
+        height x width x channels, in 0..1, in -1..1 or as bytes; those do wait for the device.
         """
         self._check_running("record")
-        self._own_loop.record(self, metrics, state)
+        self._own_loop.record(self, metrics, state, images)
 
     @releases_memory
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Evaluation:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tpukit.errors import Error
+from tpukit.errors import Error, warn
 from tpukit.storage import checkpoints, writing
 from tpukit.storage.attempts import Attempt
 from tpukit.storage.checkpoints import Checkpoint
@@ -99,8 +99,12 @@ class Saver:
                 checkpoint.remove()  # On a full disk, its room is needed.
             raise
         when_whole(checkpoint)
-        self._attempt.renew()
-        self._known = checkpoints.prune([checkpoint, *self._known])
+        self._known.insert(0, checkpoint)
+        try:
+            self._attempt.renew()
+            self._known = checkpoints.prune(self._known)
+        except Error as error:
+            warn(f"Step {checkpoint.step:,} is saved, but older checkpoints pile up. {error}")
 
     def _check_patience(self) -> None:
         if time.monotonic() > self._give_up_at:

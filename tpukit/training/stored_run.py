@@ -198,7 +198,8 @@ class StoredRun(Run):
             return describe(self)
         shown = last["progress"] and Progress.from_json(json.dumps(last["progress"]))
         if not shown or (status not in attempts.LIVE and shown.step != self._step):
-            shown = replace(describe(self), resumed_step=0, error=shown.error if shown else None)
+            told: Record = {"error": shown.error, "samples": shown.samples} if shown else {}
+            shown = replace(describe(self), resumed_step=0, **told)
         seconds = goodput_of(self._attempts).total_seconds
         return replace(shown, status=status, saved=self._saved, elapsed_seconds=seconds)
 

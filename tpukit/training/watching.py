@@ -104,5 +104,6 @@ def describe(run: "Run") -> Progress:
         cost_usd=None if run._usd_per_hour is None else run._usd_per_hour * clock.elapsed / 3600,
         rate_changes=run._history.last(RATE_SCALE, 20),
         error=run._error,
+        samples=run._samples,
         resumed_step=run._first_step,
     )

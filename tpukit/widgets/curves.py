@@ -4,18 +4,19 @@ from collections.abc import Iterable, Mapping
 
 import ipywidgets
 
-from tpukit.widgets import charts
+from tpukit.training.progress import Progress
+from tpukit.widgets import charts, markup
 from tpukit.widgets.panel import Panel, column, html, labelled, row
 
 
 class Curves:
     def __init__(self, panel: Panel) -> None:
         self._drawn: tuple[Mapping[str, list[charts.Line]], tuple[float, ...]] = {}, ()
-        self._charts = html()
+        self._charts, self._samples = html(), html()
         self.smoothing = labelled(ipywidgets.FloatSlider, "Smoothing", 260, max=0.95, step=0.05)
         self.log = labelled(ipywidgets.Checkbox, "Log scale", 100, indent=False)
         self.controls = row(self.smoothing, self.log)
-        self.widget = column(self._charts, self.controls)
+        self.widget = column(self._charts, self._samples, self.controls)
         panel.watch(self._redraw, self.smoothing, self.log)
 
     def show(
@@ -25,6 +26,13 @@ class Curves:
     ) -> None:
         self._drawn = lines, tuple(marks)
         self._redraw()
+
+    def show_progress(self, progress: Progress) -> None:
+        self.show(charts.metric_lines(progress.curves), [at for at, _ in progress.rate_changes])
+        if progress.samples is not None:  # Its own widget, so that it is sent only when it changes.
+            title = f"Samples at step {progress.samples[0]:,}"
+            picture = markup.image(progress.samples[1], title, pixelated=True)
+            self._samples.value = markup.section(title, f"<div>{picture}</div>")
 
     def _redraw(self) -> None:
         lines, marks = self._drawn

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tpukit.display import Card
 from tpukit.training import Run
 from tpukit.training.progress import Progress
-from tpukit.widgets import charts, kernel
+from tpukit.widgets import kernel
 from tpukit.widgets.curves import Curves
 from tpukit.widgets.dashboard import summary_html
 from tpukit.widgets.panel import Panel, html, reveal
@@ -29,8 +29,7 @@ class Follower(Panel):
 
     def update(self, progress: Progress) -> None:
         self._summary.value = summary_html(progress)
-        marks = [step for step, _ in progress.rate_changes]
-        self._curves.show(charts.metric_lines(progress.curves), marks)
+        self._curves.show_progress(progress)
 
     def finish(self, progress: Progress) -> None:
         try:

@@ -121,7 +121,10 @@ def code(source: str) -> str:
     )
 
 
-def image(png_base64: str, description: str) -> str:
+def image(png_base64: str, description: str, *, pixelated: bool = False) -> str:
     """Inline, since Colab drops the binary buffers that an image widget would send."""
-    source = f"data:image/png;base64,{png_base64}"
-    return f'<img alt="{escape(description)}" src="{source}" style="width:100%;max-width:740px">'
+    source = escape(f"data:image/png;base64,{png_base64}")
+    style = "width:100%;max-width:740px"
+    if pixelated:
+        style += ";max-height:300px;object-fit:contain;image-rendering:pixelated"
+    return f'<img alt="{escape(description)}" src="{source}" style="{style}">'

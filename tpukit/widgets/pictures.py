@@ -1,5 +1,7 @@
 """Results as static pictures, which survive in a saved notebook and on GitHub."""
 
+import base64
+import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -9,6 +11,7 @@ import numpy as np
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from tpukit.data.dataset import Dataset
 from tpukit.display import Card
@@ -45,8 +48,8 @@ def summary(rows: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def draw_run(progress: Progress, figure: Figure) -> None:
-    card = progress.card()
-    for axes in _draw_charts(figure, card.title, summary(card.rows), metric_lines(progress.curves)):
+    card, charts = progress.card(), metric_lines(progress.curves)
+    for axes in _draw_charts(figure, card.title, summary(card.rows), charts, progress.samples):
         if progress.best_step is not None:
             axes.axvline(progress.best_step, color=INK, linestyle=":", linewidth=1, label="best")
         for step, scale in progress.rate_changes[-3:]:
@@ -61,10 +64,25 @@ def draw_comparison(card: Card, charts: dict[str, list[Line]], figure: Figure) -
 
 
 def _draw_charts(
-    figure: Figure, title: str, facts: list[str], charts: dict[str, list[Line]], **font: Any
+    figure: Figure,
+    title: str,
+    facts: list[str],
+    charts: dict[str, list[Line]],
+    samples: tuple[int, str] | None = None,
+    **font: Any,
 ) -> list[Any]:
     rows = math.ceil(len(charts) / 2)
-    body = headed(figure, title, facts, max(2.2 * rows, 0.05), **font)
+    inches = max(2.2 * rows, 0.05)
+    if samples is None:
+        body = headed(figure, title, facts, inches, **font)
+    else:
+        sheet = Image.open(io.BytesIO(base64.b64decode(samples[1])))
+        below = 0.3 + min(3.0, figure.get_figwidth() * sheet.height / sheet.width)
+        whole = headed(figure, title, facts, inches + below, **font)
+        body, under = whole.subfigures(2, 1, height_ratios=[inches, below])
+        (axes := under.add_subplot()).imshow(sheet, interpolation="nearest")
+        axes.set_title(f"Samples at step {samples[0]:,}")
+        axes.set_axis_off()
     for number, (name, lines) in enumerate(charts.items(), 1):
         axes = body.add_subplot(rows, min(2, len(charts)), number)
         for line in lines:
