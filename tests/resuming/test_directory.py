@@ -1,6 +1,7 @@
 """The directory itself, and what does not depend on the adapter."""
 
 import shutil
+import signal
 import time
 from dataclasses import replace
 from datetime import timedelta
@@ -278,3 +279,30 @@ def test_a_state_that_the_device_lost_comes_back_from_the_checkpoint(folder, mon
     run, opened = tk.Run.unfinished, tk.Run.open(folder, model=fit.new_model())
     assert steps_of(run) == list(range(1, 13))
     np.testing.assert_array_equal(fit.weights(run)[0], fit.weights(opened)[0])
+
+
+def test_an_interrupt_at_the_start_leaves_the_folder_and_sigterm_free(folder, monkeypatch):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    before = signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patches:
+        patches.setattr("tpukit.widgets.views.watch", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            count(folder, 1)
+    assert signal.getsignal(signal.SIGTERM) == before
+    assert count(folder, 1).status == "finished"
+
+
+def test_other_validation_or_indexed_data_is_refused_and_spares_the_first_run(folder):
+    def rows(seed):
+        return list(zip(*blobs(100, seed=seed), strict=True))
+
+    run = fit(folder, rows(0), steps=8, background=True).wait()
+    with pytest.raises(tk.Error, match="other validation data"):
+        fit(folder, rows(0), validation=blobs(16, seed=2))
+    with pytest.raises(tk.Error, match="other data"):
+        fit(folder, rows(1))
+    with pytest.raises(tk.Error, match="already holds"):
+        tk.fit(run.model, rows(0), directory=folder)
+    assert run.save().exists()

@@ -97,3 +97,43 @@ def test_mistakes_are_named(folder):
         tk.Run.open(folder).model  # noqa: B018
     with pytest.warns(tk.Notice, match="Step 1 could not be saved"), tk.Run(folder / "b") as run:
         run.record({"loss": 1.0})
+
+
+def test_stop_in_one_of_several_calls_loses_no_epoch_and_repeats_no_rate_change(tmp_path):
+    def train(directory, stop_at=None):
+        with tk.Run(directory, resume=True) as run:
+            total = run.restore(0.0)
+            for _ in range(4):
+                for _ in run.batches(blobs(16), batch_size=8, epochs=1):
+                    total += run.learning_rate_scale
+                    run.record({"total": total}, state=total)
+                    if run.step == stop_at:
+                        run.stop()
+                run.record({"val_total": total})
+                run.learning_rate_scale *= 0.5
+        return run.history
+
+    for stop_at in (3, 4, 5):
+        train(tmp_path / "broken", stop_at)
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken")
+
+
+def test_a_step_that_changed_the_state_but_was_not_recorded_is_not_saved(folder):
+    def train(state):
+        with tk.Run(folder) as run:
+            for _ in run.batches(blobs()):
+                state += 1
+                if run.step == 2:
+                    break
+                run.record({}, state=state)
+
+    with pytest.warns(tk.Notice, match="Step 2 could not be saved"):
+        train(np.zeros(1))
+
+
+def test_a_due_save_without_state_says_so_at_once(folder):
+    with (
+        pytest.raises(tk.Notice, match="no state to save"),
+        tk.Run(folder, checkpoint_every=1) as run,
+    ):
+        run.record({"loss": 1.0})

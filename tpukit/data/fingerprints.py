@@ -9,7 +9,7 @@ from tpukit.data.adapt import Data
 from tpukit.data.dataset import Dataset
 
 _SAMPLED_BYTES = 64 * 2**20
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS = 64
 _SUMS = 16
 
 
@@ -47,6 +47,8 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     """What differs, as a noun."""
     for name in saved | now:
         was, value = saved.get(name), now.get(name)
+        if name.startswith("values") and None in (was, value):
+            continue  # It was random at one of the two readings.
         if name != "classes" and isinstance(was, list) and isinstance(value, list):
             pairs = zip(was, value, strict=True)
             if any(abs(a[0] - b[0]) + abs(a[1] - b[1]) > 1e-5 * a[1] for a, b in pairs):

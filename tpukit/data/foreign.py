@@ -97,3 +97,10 @@ class _Indexed(Source):
     def read(self, rows: np.ndarray) -> Batch:
         numbers = rows.tolist()
         return stack([self.convert(self.examples[number]) for number in numbers], numbers)
+
+    def fixed_part(self, rows: np.ndarray) -> Batch:
+        try:
+            first, second = self.read(rows), self.read(rows)  # It may augment at random.
+        except Error:  # Such as rows of several shapes. Training reports those that it cannot take.
+            return {}
+        return {name: value for name, value in first.items() if np.array_equal(value, second[name])}

@@ -1,5 +1,6 @@
 """Learning that the machine is about to go: SIGTERM, and Google Cloud's notices."""
 
+import os
 import signal
 import threading
 from contextlib import suppress
@@ -44,6 +45,17 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
     if not _listeners:  # The last run ended in a thread, which cannot give the signal back.
         signal.signal(signal.SIGTERM, _previous.pop())
         signal.raise_signal(signal.SIGTERM)
+
+
+def _forget_in_child() -> None:
+    """A forked child, such as a data loader's worker, must still end at SIGTERM."""
+    _listeners.clear()
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, _previous.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Notices:

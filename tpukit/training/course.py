@@ -21,31 +21,34 @@ if TYPE_CHECKING:
 def begin(run: "Run") -> None:
     display.mode()  # A mistyped setting is an error, unlike a failure to draw.
     run._clock = Clock()
-    if (keeper := run._keeper) is not None:
-        _open_directory(run, keeper)
-    run.status = "running"
-    run._controls.open(threading.get_ident())
-    with run._clock.timing("setup"):
-        run._watching = Watching(lambda: display.load_views().watch(run))
-    run._compiles = CompileWatch()
-    if keeper is not None:
-        run._controls.leaving = lambda: keeper.notices.reason or run._interrupts.waiting
-        if run._ended is None:
+    keeper = run._keeper
+    try:
+        if keeper is not None:
+            _open_directory(run, keeper)
+        run.status = "running"
+        run._controls.open(threading.get_ident())
+        with run._clock.timing("setup"):
+            run._watching = Watching(lambda: display.load_views().watch(run))
+        run._compiles = CompileWatch()
+        if keeper is not None and run._ended is None:
             run._interrupts.pin()  # An interrupt, too, waits for a moment that can be saved.
+    except BaseException:
+        if keeper is not None:
+            keeper.close(withdraw=True)
+        run._controls.close()
+        raise
 
 
 def _open_directory(run: "Run", keeper: "Keeper") -> None:
-    try:
-        with run._clock.timing("setup"):
-            keeper.open(run, run._use(run._runtime or live_runtime()))
-        if (found := keeper.found) is not None:
-            with run._clock.timing("saving"):
-                run._peers.together(lambda: run._loop.resume(run, found))
-                go_back_to(run, found)
-            run._first_step = run.step
-    except BaseException:
-        keeper.close(withdraw=True)
-        raise
+    with run._clock.timing("setup"):
+        keeper.open(run, run._use(run._runtime or live_runtime()))
+    interrupts = run._interrupts  # Not the run itself, which would then outlive its last user.
+    run._controls.leaving = lambda: keeper.notices.reason or interrupts.waiting
+    if (found := keeper.found) is not None:
+        with run._clock.timing("saving"):
+            run._peers.together(lambda: run._loop.resume(run, found))
+            go_back_to(run, found)
+        run._first_step = run.step
 
 
 def go_back_to(run: "Run", checkpoint: Checkpoint) -> None:
@@ -90,6 +93,7 @@ def between_steps(run: "Run", step: int) -> None:
     leaving = bool(agreed.get("notice") or agreed.get("interrupt"))
     if leaving or agreed.get("save") or keeper.is_due(step):
         keeper.save(run, wait=leaving)
+        run._own_loop.warn_if_stateless(run)
     if agreed.get("notice"):
         raise _preempted(run, agreed["notice"])
     if agreed.get("interrupt"):

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
+from tpukit.data import fingerprints
 from tpukit.errors import warn
 from tpukit.storage.checkpoints import Checkpoint
 from tpukit.storage.snapshots import to_host
@@ -69,6 +70,9 @@ def _resume_contest(trainer: "Trainer", checkpoint: Checkpoint) -> None:
     if (saved["monitor"], saved["sign"]) != (contest.rule.monitor, contest.rule._sign()):
         best = "lowest" if saved["sign"] > 0 else "highest"
         raise matching.mismatch(checkpoint, f"stopped early by the {best} {saved['monitor']}")
+    was, now = checkpoint.facts.get("validation"), trainer.facts["validation"]
+    if was and (what := fingerprints.difference(was, now)):  # Its scores would not be comparable.
+        raise matching.mismatch(checkpoint, f"had other validation data: see its {what}")
     contest.best_score = math.inf if saved["best_score"] is None else saved["best_score"]
     contest.best_step, contest.misses = checkpoint.facts["best_step"], saved["misses"]
 

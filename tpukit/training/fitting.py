@@ -112,10 +112,10 @@ def fit(
     if directory is not None:
         trainer.facts = stored_model.describe(model, sample, recipe, evaluator)
         trainer.facts |= {"loop": "fit", "data": fingerprint(train)}
+        trainer.facts["validation"] = None if validation is None else fingerprint(validation)
 
     run._use(runtime)
     run._trainer = trainer
-    LATEST_TRAINER[id(model)] = id(trainer)
     run.model = None if recipe.from_factory or isinstance(model, Task) else model
     run.settings |= {
         "model": type(model).__name__,
@@ -134,8 +134,10 @@ def fit(
         warn("Colab does not draw updates from a thread, so this run stays in its cell.")
     elif background:
         _train_in_background(run)
+        LATEST_TRAINER[id(model)] = id(trainer)
         return run
     with run:
+        LATEST_TRAINER[id(model)] = id(trainer)  # Only now, since the directory may refuse the run.
         trainer.train(run)
     return run
 

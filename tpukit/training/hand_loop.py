@@ -1,5 +1,6 @@
 """The part of a `Run` that serves a hand-written loop: its batches, metrics and state."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from tpukit.training.run import Run
     from tpukit.training.saver import Capture
 
+_COMPARED_VALUES = 4096  # Keys and counters are small, and weights would take long.
+
 
 class OwnLoop:
     """A resumed program runs from its top, so its earlier calls of `batches` come again."""
@@ -34,6 +37,9 @@ class OwnLoop:
         self.has_just_recorded = False
         """Whether no step has begun since `batches`'s last one was recorded with its state."""
         self.state_step = 0
+        self._unrecorded = False
+        """Whether the last batch that was handed out was left, as by `break`, before `record`."""
+        self._cut_short = self._warned = False
         self._unrestored: Checkpoint | None = None
         self._resumed: Checkpoint | None = None
         self._starts: list[int] = []
@@ -77,11 +83,18 @@ class OwnLoop:
         """Whether the program has yet to reach the call of `batches` that it was saved in."""
         return self._calls < len(self._starts)
 
+    @property
+    def repeats_itself(self) -> bool:
+        """Whether the program is between two calls of `batches` that it has made before."""
+        return self._calls > 0 and self.replaying
+
     def batches(
         self, run: "Run", data: Data, schedule: Schedule, runtime: Runtime, *, more: bool
     ) -> Iterator[Batch]:
         """With `more`, the schedule's steps come after those of the calls before."""
         self._check_restored()
+        if self._cut_short:
+            return iter(())
         again = self.replaying
         self._starts += [] if again else [run.step]
         start, self._calls = self._starts[self._calls], self._calls + 1
@@ -113,12 +126,16 @@ class OwnLoop:
                     run._shapes.note(signature(batch), step)
                     # From here to `record`, the user's step may own the only copy of the state.
                     run._interrupts.hold()
-                    self.has_just_recorded = False
+                    self.has_just_recorded, self._unrecorded = False, True
                     yield batch
-                    run.step = step
+                    run.step, self._unrecorded = step, False
                     run._interrupts.release()
                     course.tick(run)
                     course.between_steps(run, step)  # Only now is all of its history there.
+                if run.stopping and run._keeper is not None:
+                    # What the program does from here on, it will do again when it is resumed.
+                    run._keeper.save(run)
+                    self._cut_short = True
             finally:
                 self.open_step = None
 
@@ -137,13 +154,14 @@ class OwnLoop:
         run._recorder.add(step, metrics)
         run.step = step
         if state is not None:
-            run.model, self.state_step = state, step
+            run.model, self.state_step, self._unrecorded = state, step, False
             self.has_just_recorded = self.open_step is not None
         if images is not None:
             run._samples = step, contact_sheet(images)
         run._interrupts.release()
         run._recorder.settle()
-        course.tick(run)
+        if self.open_step is None or run._keeper is None:  # Or a click could save half a step.
+            course.tick(run)
         if self.open_step is None and run._keeper is not None:
             course.between_steps(run, step)
 
@@ -151,7 +169,14 @@ class OwnLoop:
         run._recorder.settle(leave=leave)
 
     def can_capture(self, run: "Run") -> bool:
-        return self.state_step == run.step and run.model is not None and not self.replaying
+        if self.state_step != run.step or run.model is None or self.replaying or self._cut_short:
+            return False
+        return not (self._unrecorded and _may_have_moved(run.model))
+
+    def warn_if_stateless(self, run: "Run") -> None:
+        if run._trainer is None and run.model is None and run.step and not self._warned:
+            self._warned = True
+            warn("A checkpoint is due, and there is no state to save. Pass state= to run.record.")
 
     def capture(self, run: "Run") -> "Capture":
         from tpukit.training import own_state
@@ -163,6 +188,8 @@ class OwnLoop:
                 "The state that was recorded last has since been donated to another step. Pass "
                 "state= to run.record after the last step of each batch."
             )
+        if run._peers.count > 1:
+            _check_hosts_agree(run, arrays)
         facts: dict[str, Any] = {"loop": "own", "starts": list(self._starts)}
         facts["data"] = self._fingerprint
         facts |= {"samples": run._samples} if run._samples else {}
@@ -170,16 +197,40 @@ class OwnLoop:
         return Capture({"state": to_host(arrays, run._peers.host)}, position, facts, unchecked=True)
 
     def warn_of_loose_ends(self, run: "Run") -> None:
-        if self.replaying and self._calls:
+        if self.repeats_itself:
             warn(
                 f"The run was saved in call {len(self._starts)} of run.batches, and this program "
                 f"made {self._calls}. Make every call again: those that are done give no batch."
             )
-        elif self.state_step != run.step:
+        elif run.step and not self._cut_short and (run._saved or (0,))[0] != run.step:
             warn(
                 f"Step {run.step:,} could not be saved, since its state was not recorded. Pass "
-                "state= to run.record at every step."
+                "state= to run.record at every step, and leave the loop only after that."
             )
+
+
+def _may_have_moved(state: Any) -> bool:
+    """Whether a step that was never recorded could have changed it, or has used it up."""
+    import jax
+
+    from tpukit.training import own_state
+
+    leaves = jax.tree.leaves(state, is_leaf=own_state._is_stateful)
+    fixed = [leaf for leaf in leaves if isinstance(leaf, jax.Array | int | float)]
+    return len(fixed) < len(leaves) or any(map(own_state.is_gone, fixed))
+
+
+def _check_hosts_agree(run: "Run", arrays: Mapping[str, Any]) -> None:
+    """Of an array that is not on the mesh, a checkpoint has the first host's value alone."""
+    digest = hashlib.sha256()
+    for array in arrays.values():
+        if getattr(array, "is_fully_addressable", True) and np.size(array) <= _COMPARED_VALUES:
+            digest.update(np.asarray(array).tobytes())
+    if len(set(run._peers.gather(digest.hexdigest()))) > 1:
+        raise Error(
+            "The state differs between hosts, and a resumed run would give each the first host's. "
+            "Keep one value for all, and derive a host's own in the step, as with fold_in."
+        )
 
 
 def _feed(data: Data, size: int, seed: int, runtime: Runtime) -> tuple[Feed, Any]:

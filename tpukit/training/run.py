@@ -170,7 +170,8 @@ class Run(Displayable):
     def learning_rate_scale(self, scale: float) -> None:
         if not isinstance(scale, numbers.Real) or not 0 <= scale < math.inf:
             raise Error(f"learning_rate_scale={scale!r} must be a number, 0 or more.")
-        self._wanted_scale = float(scale)
+        if not self._own_loop.repeats_itself:  # The checkpoint's scale has this change already.
+            self._wanted_scale = float(scale)
 
     @property
     def stopping(self) -> bool:
