@@ -119,6 +119,11 @@ class Dataset(Displayable):
         widths = self._source.widths()
         return widths if widths is None or self._rows is None else widths[self._rows]
 
+    def _mean_length(self) -> float | None:
+        if (lengths := self._source.real_lengths()) is None:
+            return None
+        return float((lengths if self._rows is None else lengths[self._rows]).mean())
+
     def _resident_bytes(self) -> int | None:
         """The size of the examples, if all are in memory."""
         if not self._source.in_memory():

@@ -115,5 +115,8 @@ class Bucketed(Source):
     def labels(self) -> np.ndarray | None:
         return self.y
 
+    def real_lengths(self) -> np.ndarray:
+        return self.lengths
+
     def widths(self) -> np.ndarray | None:
         return None if (self.own_widths == self.own_widths[0]).all() else self.own_widths

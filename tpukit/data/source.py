@@ -59,6 +59,10 @@ class Source:
         """The length that each row is padded to, where rows differ in that."""
         return None
 
+    def real_lengths(self) -> np.ndarray | None:
+        """The length of each row without its padding, where rows are sequences."""
+        return None
+
     def in_memory(self) -> bool:
         """Whether reading every row is cheap, and always gives the same."""
         return False

@@ -68,6 +68,8 @@ class Task:
     """Raises for NumPy labels that the loss cannot take."""
     outputs: str | None = None
     """What `predict_step` gives: "logits", "probabilities" or "numbers"."""
+    per_token: bool = False
+    """Whether the loss is the cross-entropy of each token, so that it gives a perplexity."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Facts for `run.settings`, by which runs are compared."""
     state_names: Sequence[str] | None = None

@@ -85,6 +85,9 @@ class Evaluator:
 
     def metrics(self, batches: Iterable[Batch], batch_size: int) -> dict[str, float]:
         metrics = self.engine.evaluate(map(self.check, batches), batch_size)
+        if self.engine.task.per_token:
+            with np.errstate(over="ignore"):
+                metrics["perplexity"] = float(np.exp(metrics["loss"]))
         return dict(sorted(metrics.items(), key=lambda item: (item[0] != "loss", item[0])))
 
     def validate(self, data: Data, before_each: Callable[[Batch], Batch]) -> dict[str, float]:

@@ -130,6 +130,9 @@ def fit(
         "framework": runtime.framework,
         "device": runtime.device_name,
     }
+    if engine.task.per_token:
+        known = train._mean_length() if isinstance(train, Dataset) else None
+        run.settings["tokens_per_example"] = known or sample["x"].shape[1]
     if background and runtime.platform.startswith("colab"):
         warn("Colab does not draw updates from a thread, so this run stays in its cell.")
     elif background:

@@ -93,6 +93,8 @@ class Progress:
     error: str | None = None
     resumed_step: int = 0
     """The step that this process started from."""
+    tokens_per_second: float | None = None
+    """For a language model: examples a second, times their mean length."""
     samples: tuple[int, str] | None = field(default=None, repr=False)
     """The step of the last images that were recorded, and a base64 PNG of them."""
 
@@ -118,6 +120,8 @@ class Progress:
         rows = [(name, format_number(value)) for name, value in self.metrics.items()]
         if self.examples_per_second:
             rows.append(("Speed", f"{format_number(self.examples_per_second)} examples/s"))
+        if self.tokens_per_second:
+            rows.append(("Tokens", f"{format_number(self.tokens_per_second)} tokens/s"))
         rows.append(("Time", format_seconds(self.elapsed_seconds)))
         if self.device:
             rows.append(("Device", ", ".join(filter(None, (self.device, self.precision)))))

@@ -239,6 +239,8 @@ class Run(Displayable):
         data = as_data(data)
         with self._clock.timing("setup"):
             runtime = self._use(live_runtime())
+        if self._compiles is not None:
+            self._compiles.skip()
         schedule = make_schedule(
             data, batch_size=batch_size, epochs=epochs, steps=steps, replicas=runtime.replicas
         )
@@ -273,7 +275,7 @@ class Run(Displayable):
 
         It times a few more steps on a copy of the state, so the weights stay as they are. After
         a loop of your own, pass its step and arguments: `run.profile(step, state, batch)`.
-        A model that the step changes in place must be among those, or in the recorded state.
+        A model that the step changes in place gets its values back.
         """
         return self._controls.call(partial(profile_run, self, step, args))
 

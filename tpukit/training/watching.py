@@ -84,6 +84,8 @@ def describe(run: "Run") -> Progress:
     work = run._trainer.engine.work if run._trainer else None
     peak = peak_flops(runtime, run.precision) if runtime and run.precision else None
     flops = work.flops * here if work and work.bounded else None
+    speed = here * batch_size / training if here and batch_size else None
+    tokens = run.settings.get("tokens_per_example")
     return Progress(
         status=run.status,
         step=step,
@@ -91,7 +93,8 @@ def describe(run: "Run") -> Progress:
         elapsed_seconds=clock.elapsed,
         metrics=run._history.at(run.best_step or step),
         curves=run._history.curves(),
-        examples_per_second=here * batch_size / training if here and batch_size else None,
+        examples_per_second=speed,
+        tokens_per_second=speed * tokens if speed and tokens else None,
         seconds_left=pace * max(0, total - step) if pace and total else None,
         device=runtime.device_name if runtime else None,
         precision=run.precision,

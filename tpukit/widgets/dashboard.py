@@ -36,7 +36,9 @@ def summary_html(progress: Progress) -> str:
     memory = progress.memory.used_bytes if progress.memory else None
     room = progress.memory.total_bytes if progress.memory else None
     rows = [
-        ("Examples/s", format_number(progress.examples_per_second)),
+        ("Tokens/s", format_number(progress.tokens_per_second))
+        if progress.tokens_per_second
+        else ("Examples/s", format_number(progress.examples_per_second)),
         ("Time left", format_seconds(progress.seconds_left)),
         ("FLOPs utilisation", _share(progress.flops_utilisation)),
         ("Input wait", _share(progress.input_share)),
