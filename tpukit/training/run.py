@@ -95,6 +95,7 @@ class Run(Displayable):
         self._scale_is_read = self._stop_is_agreed = False
         self._saved: tuple[int, str] | None = None
         self._usd_per_hour: float | None = None
+        self._samples: tuple[int, str] | None = None
         self._error: str | None = None
         self._runtime: Runtime | None = None
         self._trainer: Trainer | None = None
@@ -169,7 +170,8 @@ class Run(Displayable):
     def learning_rate_scale(self, scale: float) -> None:
         if not isinstance(scale, numbers.Real) or not 0 <= scale < math.inf:
             raise Error(f"learning_rate_scale={scale!r} must be a number, 0 or more.")
-        self._wanted_scale = float(scale)
+        if not self._own_loop.repeats_itself:  # The checkpoint's scale has this change already.
+            self._wanted_scale = float(scale)
 
     @property
     def stopping(self) -> bool:
@@ -237,20 +239,23 @@ class Run(Displayable):
         data = as_data(data)
         with self._clock.timing("setup"):
             runtime = self._use(live_runtime())
+        if self._compiles is not None:
+            self._compiles.skip()
         schedule = make_schedule(
             data, batch_size=batch_size, epochs=epochs, steps=steps, replicas=runtime.replicas
         )
         return self._own_loop.batches(self, data, schedule, runtime, more=steps is None)
 
-    def record(self, metrics: Mapping[str, Any], *, state: Any = None) -> None:
+    def record(self, metrics: Mapping[str, Any], *, state: Any = None, images: Any = None) -> None:
         """Note a step's scalar metrics, without waiting for the device.
 
         Outside `batches`, each call is a step, unless all its names start with "val_". If a loss
         is not finite, this or a later call raises. `state` is what checkpoints save, and an
-        interrupt is held back until it is whole.
+        interrupt is held back until it is whole. `images` are samples for the dashboard, count x
+        height x width x channels, in 0..1, in -1..1 or as bytes; those do wait for the device.
         """
         self._check_running("record")
-        self._own_loop.record(self, metrics, state)
+        self._own_loop.record(self, metrics, state, images)
 
     @releases_memory
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Evaluation:
@@ -270,7 +275,7 @@ class Run(Displayable):
 
         It times a few more steps on a copy of the state, so the weights stay as they are. After
         a loop of your own, pass its step and arguments: `run.profile(step, state, batch)`.
-        A model that the step changes in place must be among those, or in the recorded state.
+        A model that the step changes in place gets its values back.
         """
         return self._controls.call(partial(profile_run, self, step, args))
 
