@@ -141,7 +141,10 @@ def _at_own_pace(found: Profile, step_seconds: float, shares: dict[str, float | 
     scale = min(1.0, (shares["compute"] or 0) * step_seconds / found.compute_seconds)
     # Short ops count for little as compute, so they are fitted into the step as a whole.
     traced = min(found.step_seconds, sum(op.seconds for op in found.ops))
-    scale = min(scale, step_seconds / traced)
+    return scale_ops(found, min(scale, step_seconds / traced))
+
+
+def scale_ops(found: Profile, scale: float) -> Profile:
     ops, layers = (
         tuple(replace(op, seconds=op.seconds * scale) for op in each)
         for each in (found.ops, found.layers)

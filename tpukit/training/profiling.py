@@ -22,7 +22,7 @@ _SMALL_BATCH_BYTES = 2**18
 
 def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ...]) -> Profile:
     from tpukit.profiling.calls import profile_call
-    from tpukit.profiling.measuring import rescale_rate
+    from tpukit.profiling.measuring import rescale_rate, scale_ops
 
     if step is not None and not callable(step):
         raise Error(
@@ -54,6 +54,8 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
     shares = share_out(alone, seconds, waited, only_steps=step is None)
     if shares["host"] is not None and shares["input"] and _is_only_handed_over(run):
         shares |= {"input": 0.0, "host": shares["host"] + shares["input"]}
+    if alone.accelerator == "cpu" and alone.step_seconds and seconds < alone.step_seconds:
+        alone = scale_ops(alone, seconds / alone.step_seconds)  # The machine is busier now.
     roofline = alone.roofline
     if roofline and runtime and run.precision and (chip := find_chip(runtime.chip)):
         roofline = replace(roofline, flops_per_second=chip.flops_in(run.precision) / chip.devices)
