@@ -39,7 +39,7 @@ def add_command(commands: Any) -> None:
     add("--mesh", type=_mesh, metavar="data=-1,model=4")
     add("--no-compile", action="store_true", help="give only the op check and an estimate")
     add("--largest-batch", action="store_true", help="also search for the largest batch that fits")
-    add("--timeout-seconds", type=float, default=600)
+    add("--timeout-seconds", type=float, default=900)
     add("--json", action="store_true", help="print JSON in place of the card")
     add("--install", action="store_true", help="only fetch the TPU compiler, and print its path")
     parser.set_defaults(run=run)

@@ -1,5 +1,6 @@
 """What estimates need to know of a chip, beyond its headline rates."""
 
+import math
 from dataclasses import dataclass
 
 from tpukit.hardware.chips import GIB, Chip
@@ -13,7 +14,8 @@ class Details:
     """One way: a TPU's link to one neighbour, or all of a GPU's links within its host."""
     tile: int
     """The side of the matrices that its units multiply. A shorter side is padded."""
-    hertz: float | None = None
+    hertz: float = math.nan
+    """Of a TPU."""
 
 
 def _tpu(usable_gib: float, link_gb: float, tile: int, gigahertz: float) -> Details:

@@ -57,6 +57,7 @@ class Advice(Displayable):
     """The best first, by rent and waiting together; those that are not possible last."""
     verdict: str
     warnings: tuple[Finding, ...]
+    notes: tuple[Finding, ...]
     steps: int
     batch_size: int
     flops: float
@@ -104,6 +105,6 @@ class Advice(Displayable):
             rows.append((f"{rank}. {option.target}", f"{time}; {price}"))
         for reason, names in self.ruled_out.items():
             rows.append(("Not", f"{', '.join(names)}. {reason}"))
-        return Card(
-            self.verdict, tuple(rows), tuple(each.problem("warning") for each in self.warnings)
-        )
+        problems = [each.problem("warning") for each in self.warnings]
+        problems += [each.problem("note") for each in self.notes]
+        return Card(self.verdict, tuple(rows), tuple(problems))

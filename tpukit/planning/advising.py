@@ -3,35 +3,22 @@
 import math
 import numbers
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import psutil
-
-from tpukit.display import format_bytes
-from tpukit.errors import Error, Notice
-from tpukit.hardware import CHIPS, Slice, find_slice, slices_of
-from tpukit.hardware.prices import WITHOUT_HOST, usd_per_hour
-from tpukit.planning import cautions, findings, memory, timing
+from tpukit.errors import Error
+from tpukit.hardware import CHIPS, Slice, find_slice
+from tpukit.hardware.prices import ON_DEMAND_USD_PER_CHIP_HOUR, usd_per_hour
+from tpukit.planning import cautions
 from tpukit.planning.advice import Advice, Option, middle
-from tpukit.planning.checking import estimate_time
-from tpukit.planning.demands import Demands, demands_of
-from tpukit.planning.program import Blocked, Finding, Program
-from tpukit.planning.question import Question
-from tpukit.planning.report import BOUNDS, format_time
+from tpukit.planning.question import Question, connected_axes
+from tpukit.planning.ranking import PORTED, Analysis, Ranking, Rates
 from tpukit.planning.samples import Samples
 from tpukit.planning.waiting import waiting
-from tpukit.runtime import detect
-from tpukit.runtime.connection import connected
 from tpukit.training.fitting import make_recipe
 from tpukit.training.schedule import make_schedule
 
 _DEFAULT_STEPS = 10_000
-_START_SECONDS = 180  # Getting a machine, installing and compiling.
-_PORTED = "once the op has a GPU kernel"
 
 
 def advise(
@@ -89,39 +76,30 @@ def advise(
         samples=samples,
         recipe=recipe,
         batch_size=schedule.batch_size,
-        mesh={"data": 1} | dict.fromkeys(_other_axes(), 1),
+        mesh=dict.fromkeys(connected_axes(), 1),
     )
     with waiting("Analysing the step"):
-        ranking = _Ranking(_Analysis.of(question), schedule.total_steps, rates)
-        options = list(ranking.options(chosen))
-
-    def burden(option: Option) -> tuple[bool, float, float]:
-        seconds = middle(option.seconds_range)
-        total = middle(option.usd_range) + worth * seconds / 3600 if option.possible else 0
-        return not option.possible, total, seconds
-
-    options.sort(key=burden)
-    step = ranking.step
+        step = Analysis.of(question)
+        ranking = Ranking(step, schedule.batch_size, schedule.total_steps, rates)
+        options = _ranked([*map(ranking.option, chosen or ranking.usual_targets())], worth)
     lookups = cautions.lookups(step.program, step.demands)
     return Advice(
-        options=tuple(options),
+        options=options,
         verdict=_verdict(options, outside=bool(lookups)),
-        warnings=(*lookups, *step.warnings, *step.program.notes),
+        warnings=(*lookups, *step.warnings),
+        notes=step.program.notes,
         steps=schedule.total_steps,
         batch_size=schedule.batch_size,
         flops=step.demands.flops,
     )
 
 
-def _other_axes() -> list[str]:
-    """A model may name the axes of the mesh that it was made for."""
-    return [
-        name for name in getattr(getattr(connected(), "mesh", None), "shape", ()) if name != "data"
-    ]
-
-
 def _amount(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 <= float(value) < math.inf
+    ):
         raise Error(f"{name}={value!r} must be a number of US dollars, 0 or more.")
     return float(value)
 
@@ -134,9 +112,8 @@ def _targets(names: Sequence[str]) -> list[Slice | None]:
     return list(dict.fromkeys(None if str(n).lower() == "cpu" else find_slice(n) for n in names))
 
 
-def _prices(given: Mapping[str, Any]) -> dict[str, tuple[float | None, float | None]]:
-    """For a chip-hour of each chip: on demand, and spot."""
-    rates: dict[str, tuple[float | None, float | None]] = {"CPU": (0, 0)}
+def _prices(given: Mapping[str, Any]) -> Rates:
+    rates: Rates = {"CPU": (0, 0)}
     for chip in CHIPS.values():
         one = Slice(chip, (1,))
         rates[chip.name] = usd_per_hour(one), usd_per_hour(one, spot=True)
@@ -151,190 +128,32 @@ def _prices(given: Mapping[str, Any]) -> dict[str, tuple[float | None, float | N
         first, spot = (
             None if each is None else _amount(f"prices[{name!r}]", each) for each in pair
         )
-        if pair is not price and first is not None:  # Nobody pays more for spot than on demand.
+        if pair is not price and first is not None:  # Spot is as listed, but never dearer.
             listed = rates[key][1]
             spot = first if key == "CPU" or not first else listed and min(listed, first)
         rates[key] = first, spot
     return rates
 
 
-@dataclass(frozen=True)
-class _Analysis:
-    question: Question
-    program: Program
-    demands: Demands
-    blockers: dict[str, list[Finding]]
-    """By accelerator."""
-    warnings: list[Finding]
+def _ranked(options: list[Option], worth: float) -> tuple[Option, ...]:
+    """By rent and waiting together. Of unknown price, after every rented machine with one."""
 
-    @classmethod
-    def of(cls, question: Question) -> "_Analysis":
-        try:
-            program = question.trace()
-        except Blocked as blocked:
-            raise Error(
-                f"fit could not run this step on any machine. {blocked.findings[0]}"
-            ) from None
-        demands = demands_of(program)
-        blockers, cautioned = {}, {}
-        for accelerator in ("gpu", "tpu"):
-            found, warned = findings.check(
-                program.operations, accelerator, timing.custom_share(demands)
-            )
-            try:
-                if not found:
-                    program.lower(accelerator)
-            except Blocked as blocked:
-                found = [each for each in blocked.findings if each.code != "needs-devices"]
-            blockers[accelerator] = found
-            cautioned |= dict.fromkeys(warned)
-        return cls(question, program, demands, blockers, list(cautioned))
+    def waited(option: Option) -> float:
+        return worth * middle(option.seconds_range) / 3600
 
+    priced = [each for each in options if each.usd_range and each.accelerator != "cpu"]
+    dearest = max((middle(each.usd_range) + waited(each) for each in priced), default=0)
 
-@dataclass(frozen=True)
-class _Ranking:
-    step: _Analysis
-    steps: int
-    rates: dict[str, tuple[float | None, float | None]]
+    def burden(option: Option) -> float:
+        if option.usd_range is not None:
+            return middle(option.usd_range) + waited(option)
+        # Even so, it should not lose to a CPU that would take years.
+        chip_hours = find_slice(option.target).chips * middle(option.seconds_range) / 3600
+        return dearest + waited(option) + chip_hours * max(ON_DEMAND_USD_PER_CHIP_HOUR.values())
 
-    def options(self, chosen: list[Slice | None] | None) -> Iterator[Option]:
-        if chosen is not None:
-            yield from (self._cpu() if each is None else self._option(each) for each in chosen)
-            return
-        yield self._cpu()
-        for chip in CHIPS.values():
-            sizes = slices_of(chip)
-            first = next((each for each in sizes if self._setup(each)), sizes[0])
-            eights = [each for each in sizes if each.devices == 8 and each.chips > first.chips]
-            yield self._option(first)
-            # Several GPUs that only PCIe joins are seldom worth renting.
-            if chip.name not in ("T4", "L4", "H100 PCIe"):
-                yield from (self._option(each) for each in eights if self._setup(each))
-
-    def _setup(self, target: Slice) -> memory.Setup | None:
-        """The least intrusive way to fit on this target, if there is one."""
-        program, rows = self.step.program, self.step.question.batch_size or 0
-        if rows % target.devices or (program.framework == "tensorflow" and target.hosts > 1):
-            return None
-        ways = memory.setups(program, memory.Setup(target, target.devices), rows)
-        plain = sorted((way for way in ways if not way.halved), key=lambda way: way.parts)
-        return next(
-            (way for way in plain if memory.estimate(program, self.step.demands, way).fits), None
-        )
-
-    @cached_property
-    def _in_float16(self) -> tuple[Program, Demands]:
-        """The step for GPUs that lack bfloat16, where "auto" means another precision."""
-        if (
-            self.step.question.recipe.precision != "auto"
-            or self.step.program.precision == "float32"
-        ):
-            return self.step.program, self.step.demands
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Notice)  # They are about a GPU that may not be chosen.
-            program = replace(self.step.question, target=find_slice("T4")).trace()
-        return program, demands_of(program)
-
-    def _option(self, target: Slice) -> Option:
-        program, demands = self.step.program, self.step.demands
-        blockers = [
-            *self.step.blockers[target.accelerator],
-            *cautions.framework_blockers(program, target),
-        ]
-        unported = [each for each in blockers if each.code == "no-gpu-kernel"]
-        setup = self._setup(target)
-        if setup is None or len(blockers) > len(unported):
-            reasons = [str(each) for each in blockers if each not in unported] or [
-                self._why_not(target)
-            ]
-            return Option(
-                target=target.name,
-                accelerator=target.accelerator,
-                possible=False,
-                reasons=tuple(reasons),
-            )
-        if target.chip.precision == "float16":
-            program, demands = self._in_float16
-        _, estimated = estimate_time(program, demands, setup, 1, ported=bool(unported))
-        changes = {"sharding": setup.fsdp and "fsdp", "accumulate": setup.parts > 1 and setup.parts}
-        needed = {name: value for name, value in changes.items() if value}
-        held = memory.estimate(program, demands, setup)
-        reasons = [
-            *(
-                f"{each.message} These figures assume one as fast as a library's."
-                for each in unported
-            ),
-            self._speed(estimated, target),
-            f"It needs about {format_bytes(held.peak_bytes)} of a device's {format_bytes(held.limit_bytes)}"
-            + (f", with {memory.Remedy(needed, 0)}." if needed else "."),
-        ]
-        if self.steps * estimated.central < _START_SECONDS:
-            reasons.append("Starting the machine, about 3 min, takes longer than the training.")
-        if self.rates[target.chip.name][0] is None:
-            reasons.append("No price is on record, so it is ranked last: give one with prices=.")
-        elif target.chip.name in WITHOUT_HOST:
-            reasons.append("The list price leaves out the machine that the GPU is in.")
-        option = self._priced(target.name, target, estimated, _START_SECONDS, reasons)
-        return replace(option, condition=_PORTED if unported else None, fit_options=needed)
-
-    def _why_not(self, target: Slice) -> str:
-        rows = self.step.question.batch_size or 0
-        if rows % target.devices:
-            return f"A batch of {rows} does not divide among {target.devices} devices."
-        if self.step.program.framework == "tensorflow" and target.hosts > 1:
-            return "tpukit runs TensorFlow on one host only."
-        return "The model does not fit in its memory, however the batch is cut."
-
-    def _speed(self, estimated: timing.Timing, target: Slice) -> str:
-        peak = target.chips * target.chip.peak_flops
-        used = self.step.demands.flops / peak / middle(estimated.range)
-        return (
-            f"A step takes about {format_time(middle(estimated.range))}, bound by "
-            f"{BOUNDS[estimated.bound]}, and uses {f'{used:.0%}' if used >= 0.01 else 'under 1%'} of the peak rate."
-        )
-
-    def _cpu(self) -> Option:
-        program, demands = self.step.program, self.step.demands
-        widened = program.precision != "float32" and self.step.question.recipe.precision == "auto"
-        one = memory.Setup(self.step.question.target, 1)
-        needed, has = (
-            memory.estimate(program, demands, one).peak_bytes,
-            psutil.virtual_memory().total,
-        )
-        if needed > has:
-            reason = (
-                f"It needs about {format_bytes(needed)}, and this machine has {format_bytes(has)}."
-            )
-            return Option(target="CPU", accelerator="cpu", possible=False, reasons=(reason,))
-        cores = detect().cpu_cores
-        dispatch = timing.dispatch_seconds(program.framework, program.block_steps)
-        estimated = timing.on_cpu(demands, cores, dispatch, widened=widened)
-        seconds = middle(estimated.range)
-        reasons = [f"A step takes about {format_time(seconds)} on this machine's {cores} cores."]
-        if self.steps * seconds < _START_SECONDS:
-            reasons.append("The training would be over before a rented machine had started.")
-        if (share := timing.custom_share(demands)) >= 0.01:
-            reasons.append(f"Custom ops take about {share:.0%} of it, judging by their shapes.")
-        return self._priced("CPU", None, estimated, 0, reasons)
-
-    def _priced(
-        self, name: str, target: Slice | None, step: timing.Timing, start: float, reasons: list[str]
-    ) -> Option:
-        low, high = (start + self.steps * seconds for seconds in step.range)
-        hours = (target.chips if target else 1) / 3600
-        usd, spot = (
-            None if rate is None else (low * hours * rate, high * hours * rate)
-            for rate in self.rates[target.chip.name if target else "CPU"]
-        )
-        return Option(
-            target=name,
-            accelerator=target.accelerator if target else "cpu",
-            possible=True,
-            reasons=tuple(reasons),
-            seconds_range=(low, high),
-            usd_range=usd,
-            spot_usd_range=spot,
-        )
+    possible = [each for each in options if each.possible]
+    possible.sort(key=lambda each: (burden(each), middle(each.seconds_range)))
+    return (*possible, *(each for each in options if not each.possible))
 
 
 def _verdict(options: Sequence[Option], *, outside: bool) -> str:
@@ -346,7 +165,7 @@ def _verdict(options: Sequence[Option], *, outside: bool) -> str:
     if best.condition:
         verdict = f"{kind}, {best.condition}"
     elif best.target == "CPU" and any(option.condition for option in options):
-        verdict = f"CPU, for this little training. For more: GPU, {_PORTED}"
+        verdict = f"CPU, for this little training. For more: GPU, {PORTED}"
     tpus = [option for option in options if option.accelerator == "tpu"]
     if tpus and not any(option.possible for option in tpus):
         verdict += "; not TPU"

@@ -22,7 +22,7 @@ def out_of_memory(found: Memory, remedies: Sequence[Remedy], program: Program) -
     state = found.weights_bytes + found.optimizer_bytes
     if ways:
         remedy = f"Any one of these should fit: {'; '.join(ways)}."
-    elif program.precision is None:
+    elif not program.trains:
         remedy = "Divide its arrays among more devices, donate them, or make them smaller."
     elif state > found.limit_bytes and program.framework == "tensorflow":
         remedy = f'Only sharding="fsdp" divides the weights, and it needs JAX. {_TO_JAX}'
@@ -32,7 +32,7 @@ def out_of_memory(found: Memory, remedies: Sequence[Remedy], program: Program) -
         )
     else:
         remedy = "Recompute activations with jax.checkpoint, or choose a chip with more memory."
-    if program.precision is not None and state < found.limit_bytes / 1.5:
+    if program.trains and state < found.limit_bytes / 1.5:
         remedy += " Or use a smaller batch: .largest_batch() finds how large."
     return Finding(
         "out-of-memory",
@@ -132,7 +132,7 @@ def framework_notes(program: Program, target: Slice) -> list[Finding]:
         "This is TensorFlow's XLA program for a CPU, given to the TPU compiler. To train it on a "
         "TPU takes the tensorflow-tpu package, which Colab and Kaggle lack, and one host."
     )
-    return [Finding("tensorflow-on-tpu", message, f"Or: {_TO_JAX}")]
+    return [Finding("tensorflow-on-tpu", message, _TO_JAX)]
 
 
 def no_answer(answer: Answer, timeout_seconds: float) -> Finding:

@@ -9,7 +9,6 @@ from typing import Any
 
 from tpukit.errors import Error
 from tpukit.hardware import find_slice
-from tpukit.hardware.details import details_of
 from tpukit.hardware.prices import usd_per_hour
 from tpukit.planning import cautions, findings, memory, timing
 from tpukit.planning.compiler import Answer, compile_for
@@ -37,7 +36,7 @@ def preflight(
     accumulate: int = 1,
     mesh: Mapping[str, int] | None = None,
     compile: bool = True,
-    timeout_seconds: float = 600,
+    timeout_seconds: float = 900,
 ) -> Preflight:
     """Find out whether a step would compile and fit on a TPU or GPU, without having one.
 
@@ -136,14 +135,12 @@ class _Check:
         return self._with_cautions(report, program, demands)
 
     def _estimate(self, report: Preflight, program: Program, demands: Demands) -> Preflight:
-        target, recipe = self.question.target, self.question.recipe
+        target = self.question.target
         blockers, warnings = findings.check(
             program.operations, target.accelerator, timing.custom_share(demands)
         )
         setup = memory.Setup(target, program.replicas)
-        collectives, estimated = estimate_time(
-            program, demands, setup, recipe.accumulate, ported=False
-        )
+        known = program.trains or target.devices == 1
         return replace(
             report,
             compiles=None,
@@ -153,8 +150,8 @@ class _Check:
             parameters=program.parameters,
             memory=memory.estimate(program, demands, setup),
             flops=demands.flops,
-            collectives=collectives if program.precision or target.devices == 1 else None,
-            _timing=estimated,
+            collectives=timing.expected_collectives(program, setup) if known else None,
+            _timing=timing.from_demands(program, demands, setup, ported=False),
         )
 
     def _with_answer(
@@ -163,12 +160,7 @@ class _Check:
         target, expected = self.question.target, report.memory
         assert expected is not None
         if answer.text is not None:
-            chip = target.chip
-            rate = chip.memory_bytes_per_second / chip.devices / (details_of(chip).hertz or 0)
-            compiled = read_compiled(
-                answer.text, block_steps=program.block_steps, bytes_per_cycle=rate
-            )
-            dispatch = timing.dispatch_seconds(program.framework, program.block_steps)
+            compiled = read_compiled(answer.text, target.chip, program.block_steps)
             return replace(
                 report,
                 method="compiler",
@@ -178,7 +170,7 @@ class _Check:
                     expected, program, answer.peak_bytes or 0, compiled.padding_bytes
                 ),
                 collectives=compiled.collectives,
-                _timing=timing.from_compiler(compiled, demands, target, program.replicas, dispatch),
+                _timing=timing.from_compiler(compiled, program, demands, target),
             )
         if answer.refusal is None:
             return replace(report, blockers=(cautions.no_answer(answer, self.timeout_seconds),))
@@ -200,8 +192,7 @@ class _Check:
         if not found.fits:
             remedies: tuple[memory.Remedy, ...] = ()
             if report.batch_size is not None:
-                parts = question.recipe.accumulate
-                remedies = memory.remedies(program, demands, setup, found, report.batch_size, parts)
+                remedies = memory.remedies(program, demands, setup, found, report.batch_size)
             blocker = cautions.out_of_memory(found, remedies, program)
             report = replace(
                 report, remedies=remedies, blockers=(*report.blockers, blocker), _timing=None
@@ -250,27 +241,3 @@ def _batch_share(program: Program, demands: Demands, setup: memory.Setup) -> flo
     inputs = (1 + memory.PREFETCHED_BLOCKS) * program.inputs.device_bytes
     growing = demands.activation_bytes / setup.replicas + inputs
     return growing / max(memory.estimate(program, demands, setup).peak_bytes, 1)
-
-
-def estimate_time(
-    program: Program, demands: Demands, setup: memory.Setup, parts: int, *, ported: bool
-) -> tuple[tuple[timing.Collective, ...], timing.Timing]:
-    """Without a compiler. `parts` is the `accumulate` that was traced."""
-    share = memory.weight_share(program, setup)
-    collectives = timing.expected_collectives(
-        program.weights.whole_bytes if program.precision else 0,
-        sum(len(shape) > 1 for shape in program.weight_shapes),
-        replicas=setup.replicas,
-        fsdp=share * setup.replicas < 1.5,
-        half=program.precision != "float32",
-        parts=parts * setup.parts,
-    )
-    return collectives, timing.from_demands(
-        demands,
-        setup.target,
-        collectives,
-        replicas=setup.replicas,
-        weight_share=share,
-        dispatch=timing.dispatch_seconds(program.framework, program.block_steps),
-        ported=ported,
-    )

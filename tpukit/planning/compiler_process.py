@@ -42,7 +42,7 @@ def _compile(code: bytes, devices: Any) -> Any:
     with mlir.make_ir_context():
         module = ir.Module.parse(code)
         main: Any = ir.SymbolTable(module.operation)["main"]
-        results = main.attributes["res_attrs"] if "res_attrs" in main.attributes else []
+        results = main.res_attrs or []
         free = [".sharding" not in str(attributes) for attributes in results]
         options.executable_build_options.allow_spmd_sharding_propagation_to_output = free or [True]
         options.parameter_is_tupled_arguments = len(main.arguments) > _MOST_PLAIN_ARGUMENTS

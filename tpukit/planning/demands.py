@@ -37,6 +37,8 @@ class Demands:
     host_calls: float
     host_bytes: float
     """What ops on the host read and write."""
+    custom_elements: float
+    """Read and written by custom ops that have only a CPU kernel."""
     table_elements: int
     """Of the weights whose rows are looked up."""
     largest_weight_elements: int
@@ -79,6 +81,12 @@ def demands_of(program: Program) -> Demands:
         host_calls=sum(times for _, times in on_host),
         host_bytes=sum(
             t * array.nbytes for each, t in on_host for array in each.reads + each.writes
+        ),
+        custom_elements=sum(
+            times * array.size
+            for each, times in on_host
+            for array in each.reads + each.writes
+            if not each.runs_on_gpu
         ),
         table_elements=sum(size for shape, size in sizes if shape in looked_up),
         largest_weight_elements=max((size for _, size in sizes), default=0),

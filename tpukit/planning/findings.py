@@ -171,7 +171,8 @@ def dynamic_shape(error: BaseException, source: str | None) -> Finding:
     said = re.sub(r"\x1b\[\d*m", "", str(error)).strip().split("\n")[0]
     return Finding(
         "dynamic-shape",
-        f"A shape or a Python branch depends on the data, and a compiled step has neither: {said:.200}",
+        "A shape or a Python branch depends on the data, which a compiled step does not allow. "
+        f"JAX said: {said.rstrip('.'):.200}.",
         "Keep shapes fixed: mask with jnp.where, give size= to nonzero and unique, and branch with "
         "lax.cond.",
         "boolean index" if "BooleanIndex" in name else _jax_function(error),

@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tpukit.hardware import Chip
+from tpukit.hardware.details import details_of
+
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,<=]*)\](?:\{([\d,]*)(?::([^}]*))?\})?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -38,7 +41,8 @@ class Collective:
 class Compiled:
     """One device's part of one step."""
 
-    cycles: float
+    seconds: float
+    """The compiler's own estimate of each piece, added up."""
     traffic_bytes: float
     collectives: tuple[Collective, ...]
     argument_bytes: int
@@ -197,14 +201,15 @@ def _cycles(instruction: _Instruction) -> int:
     return int(found[1]) if found and int(found[1]) < 2**62 else 0  # The largest means unknown.
 
 
-def read_compiled(text: str, *, block_steps: int, bytes_per_cycle: float) -> Compiled:
+def read_compiled(text: str, chip: Chip, block_steps: int) -> Compiled:
     """`block_steps` is the length of the outermost loop whose bounds are arguments."""
     computations, entry = _parse(text)
-    reader = _Reader(computations, bytes_per_cycle)
+    hertz = details_of(chip).hertz
+    reader = _Reader(computations, chip.memory_bytes_per_second / chip.devices / hertz)
     reader.read(entry, 1 / block_steps, block_steps)
     given = [a for each in computations[entry] if each.opcode == "parameter" for a in each.arrays]
     return Compiled(
-        cycles=reader.cycles,
+        seconds=reader.cycles / hertz,
         traffic_bytes=reader.traffic,
         collectives=tuple(
             Collective(kind, math.ceil(count - 1e-9), round(reader.payloads[kind]))

@@ -153,7 +153,9 @@ def _trace_plain(function: Any, objects: dict[int, Any], given: list[Any]) -> tu
 
     def call(changing: list[Any], arrays: list[Any]) -> Any:
         rest = iter(arrays)
-        arguments = structure.unflatten(next(rest) if _is_shape(leaf) else leaf for leaf in leaves)
+        arguments = jax.tree.unflatten(
+            structure, [next(rest) if _is_shape(leaf) else leaf for leaf in leaves]
+        )
         for index, found in zip(objects, changing, strict=True):
             arguments[index] = found
         return function(*arguments)

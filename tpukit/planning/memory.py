@@ -90,10 +90,10 @@ def weight_share(program: Program, setup: Setup) -> float:
 def estimate(program: Program, demands: Demands, setup: Setup) -> Memory:
     share = weight_share(program, setup)
     weights = share * program.weights.whole_bytes
-    trains = program.precision is not None
+    trains = program.trains
     # The update waits for a check of every gradient, so all of them are held at once.
     trained = 4 * (program.parameters or 0) * share or weights
-    gradients = trained * (2 if setup.parts > 1 else 1) if trains else 0
+    gradients = trained * (2 if setup.parts * program.parts > 1 else 1) if trains else 0
     if share < 1:  # A divided weight is gathered to be used, and its gradient is whole at first.
         gradients += 6 * demands.largest_weight_elements
     activations = demands.activation_bytes / setup.replicas / setup.parts
@@ -115,7 +115,7 @@ def estimate(program: Program, demands: Demands, setup: Setup) -> Memory:
 
 def with_peak(estimated: Memory, program: Program, peak: int, padding: int | None) -> Memory:
     """The compiler's peak, shared out. It knows nothing of the batches that are read ahead."""
-    ahead = PREFETCHED_BLOCKS * program.inputs.device_bytes * (program.precision is not None)
+    ahead = PREFETCHED_BLOCKS * program.inputs.device_bytes * program.trains
     given = estimated.peak_bytes - estimated.activation_bytes - ahead
     activations = max(0, peak - given - (padding or 0))
     return replace(estimated, activation_bytes=activations, padding_bytes=padding)
@@ -145,9 +145,10 @@ def setups(program: Program, base: Setup, batch_size: int) -> Iterator[Setup]:
 
 
 def remedies(
-    program: Program, demands: Demands, base: Setup, found: Memory, batch_size: int, parts: int
+    program: Program, demands: Demands, base: Setup, found: Memory, batch_size: int
 ) -> tuple[Remedy, ...]:
-    """Each smallest set of changes that would fit. `parts` is the `accumulate` that was traced."""
+    """Each smallest set of changes that would fit."""
+    parts = program.parts
     scale = found.activation_bytes / max(estimate(program, demands, base).activation_bytes, 1)
 
     def peak(setup: Setup) -> int:

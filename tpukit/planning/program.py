@@ -23,7 +23,7 @@ class Finding:
     """The user's file and line, with the code there."""
 
     def problem(self, severity: Literal["error", "warning", "note"]) -> Problem:
-        where = f" At {self.source}" if self.source else ""
+        where = f" (At {self.source})" if self.source else ""
         return Problem(self.code, severity, self.message + where, self.remedy)
 
     def __str__(self) -> str:
@@ -118,4 +118,11 @@ class Program:
     block_steps: int = 1
     """How many steps `fit` runs in one compiled loop."""
     precision: str | None = None
+    parts: int = 1
+    """The `accumulate` that was traced."""
     notes: tuple[Finding, ...] = ()
+
+    @property
+    def trains(self) -> bool:
+        """Whether this is `fit`'s step, and not a function of the user's."""
+        return self.precision is not None

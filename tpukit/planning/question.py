@@ -37,6 +37,8 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether this is a model with its data, and not a function with its arguments."""
     if adapters.is_model(subject) or not callable(subject) or hasattr(subject, "parameters"):
         return True
+    if isinstance(subject, type):
+        return True
     if _is_tf_function(subject):
         return False
     try:
@@ -49,6 +51,12 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
         each.default is not each.empty or each.kind == each.VAR_KEYWORD for each in parameters
     )
     return optional and len(arguments) == 1
+
+
+def connected_axes() -> dict[str, int]:
+    """The mesh that a model may have been written for, with "data" taking the other devices."""
+    live = getattr(connected(), "mesh", None)
+    return {**(live.shape if live is not None else {}), "data": -1}
 
 
 def _is_tf_function(subject: Any) -> bool:
@@ -69,11 +77,7 @@ class Question:
 
     @property
     def axes(self) -> dict[str, int]:
-        """As given, or else as connected, with "data" taking the devices that are left."""
-        asked = self.mesh
-        if asked is None:
-            live = getattr(connected(), "mesh", None)
-            asked = {**(live.shape if live is not None else {}), "data": -1}
+        asked = connected_axes() if self.mesh is None else self.mesh
         axes = _axis_sizes(asked, self.target.devices)
         if self.samples is not None and "data" not in axes:
             raise Error(f'mesh={dict(asked)} needs an axis named "data", to divide batches along.')
@@ -128,7 +132,8 @@ class Question:
                 program = tensorflow_programs.trace_step(model, task, batch, samples.pixels, mesh)
             else:
                 program = jax_programs.trace_step(model, task, samples, batch, recipe, runtime)
-        return replace(program, notes=(*samples.notes, *_pipeline_notes(samples)))
+        notes = (*samples.notes, *_pipeline_notes(samples))
+        return replace(program, notes=notes, parts=recipe.accumulate)
 
     def _runtime(self, framework: str, mesh: Any) -> Runtime:
         chip = self.target.chip

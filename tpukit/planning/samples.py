@@ -36,7 +36,7 @@ class Samples:
             f"figures are for the longest, {widths.max()}.",
             "Shorter batches need less time and memory.",
         )
-        return cls(data, narrow(data._read(widths.argmax()[None])), (note,))
+        return cls(data, narrow(data._read(np.array([widths.argmax()]))), (note,))
 
     @property
     def pixels(self) -> bool:

@@ -14,7 +14,7 @@ _FRAMEWORKS = {"jax", "jaxlib", "tensorflow", "flax", "keras", "optax"}
 
 @cache
 def _owner(file: str) -> str:
-    """ "user", "planning", "framework" or "library"."""
+    """One of "user", "planning", "framework" and "library"."""
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return "planning" if path.parent.name == "planning" else "framework"
@@ -22,6 +22,8 @@ def _owner(file: str) -> str:
         if folder in path.parts[:-1]:
             package = path.parts[path.parts.index(folder) + 1]
             return "framework" if package in _FRAMEWORKS else "library"
+    if file == "<string>":  # The wrapper of a custom op, or the code of `python -c`.
+        return "library"
     generated = file.startswith("<frozen") or "__autograph_generated" in file
     return "framework" if generated or path.is_relative_to(sysconfig.get_path("stdlib")) else "user"
 

@@ -8,6 +8,8 @@ from tpukit.hardware import Chip, Slice
 from tpukit.hardware.details import details_of
 from tpukit.planning.demands import Demands, Product
 from tpukit.planning.hlo import Collective, Compiled
+from tpukit.planning.memory import Setup, weight_share
+from tpukit.planning.program import Program
 
 _SHORTEST, _LONGEST = 0.75, 2.2
 """A real step's time over the central figure. benchmarks/estimates.py checks both."""
@@ -75,7 +77,7 @@ def _collective_seconds(collectives: Iterable[Collective], target: Slice) -> flo
         rate, hops = min(link, between) if target.hosts > 1 else link, target.chips
     seconds = 0.0
     for each in collectives:
-        passes = {"all-reduce": 2, "collective-permute": 1}.get(each.kind, 1)
+        passes = 2 if each.kind == "all-reduce" else 1
         share = 1 if each.kind == "collective-permute" else 1 - 1 / max(target.chips, 2)
         seconds += passes * share * each.payload_bytes / rate
         seconds += each.count * (_COLLECTIVE_SECONDS + passes * hops * _HOP_SECONDS)
@@ -86,24 +88,25 @@ def _host_seconds(demands: Demands) -> float:
     return demands.host_calls * _HOST_CALL_SECONDS + demands.host_bytes / _HOST_BYTES_PER_SECOND
 
 
+def _custom_flops(demands: Demands) -> float:
+    return sum(flops for each, flops in demands.products.items() if each.place == "custom")
+
+
 def custom_seconds(demands: Demands) -> float:
-    """What the custom ops that have only a CPU kernel take."""
-    return sum(f for each, f in demands.products.items() if each.place == "custom") / _CUSTOM_FLOPS
+    """What the custom ops that have only a CPU kernel take: at least an operation an element."""
+    return max(_custom_flops(demands), demands.custom_elements) / _CUSTOM_FLOPS
 
 
-def dispatch_seconds(framework: str, block_steps: int) -> float:
-    return _DISPATCH_SECONDS[framework] / block_steps
+def dispatch_seconds(program: Program) -> float:
+    return _DISPATCH_SECONDS[program.framework] / program.block_steps
 
 
-def from_compiler(
-    compiled: Compiled, demands: Demands, target: Slice, replicas: int, dispatch: float
-) -> Timing:
-    chip = target.chip
+def from_compiler(compiled: Compiled, program: Program, demands: Demands, target: Slice) -> Timing:
+    chip, replicas, dispatch = target.chip, program.replicas, dispatch_seconds(program)
     products = demands.products.items()
     # The compiler gives no cycles for a Pallas kernel or a collective.
     kernels = _compute_seconds((each for each in products if each[0].place == "kernel"), chip)
-    device = compiled.cycles / float(details_of(chip).hertz or 0)
-    device += kernels / replicas / _KERNEL_SHARE
+    device = compiled.seconds + kernels / replicas / _KERNEL_SHARE
     device = max(device, demands.flops / replicas * chip.devices / chip.peak_flops / _SHORTEST)
     collectives = _collective_seconds(compiled.collectives, target)
     waiting = _host_seconds(demands)
@@ -116,37 +119,25 @@ def from_compiler(
     )
 
 
-def from_demands(
-    demands: Demands,
-    target: Slice,
-    collectives: Iterable[Collective],
-    *,
-    replicas: int,
-    weight_share: float,
-    dispatch: float,
-    ported: bool = True,
-) -> Timing:
-    """`weight_share` is the part of the weights that a device holds.
-
-    With `ported`, custom ops are taken to have a kernel for the device, as good as a library's.
-    """
-    chip = target.chip
+def from_demands(program: Program, demands: Demands, setup: Setup, *, ported: bool) -> Timing:
+    """With `ported`, custom ops are taken to have a kernel for the device, and a good one."""
+    target, chip = setup.target, setup.target.chip
     products = [each for each in demands.products.items() if ported or each[0].place != "custom"]
-    compute = _compute_seconds(products, chip) / replicas
-    # Divided weights are still read whole for the products; the update is what shrinks.
-    fixed = demands.fixed_traffic_bytes * (0.25 + 0.75 * weight_share)
-    traffic = demands.batch_traffic_bytes / replicas + fixed
+    compute = _compute_seconds(products, chip) / setup.replicas
+    # Each part of a batch reads the weights whole. Only the update shrinks with FSDP.
+    fixed = demands.fixed_traffic_bytes * (0.25 * setup.parts + 0.75 * weight_share(program, setup))
+    traffic = demands.batch_traffic_bytes / setup.replicas + fixed
     memory = traffic * chip.devices / chip.memory_bytes_per_second
-    launching = demands.launches * _LAUNCH_SECONDS[target.accelerator]
+    launching = demands.launches * setup.parts * _LAUNCH_SECONDS[target.accelerator]
     device = _overlapped(_overlapped(compute, memory) / _BEST_SHARE, launching)
-    talking = _collective_seconds(collectives, target)
-    stays = not ported or not custom_seconds(demands)
-    waiting = _host_seconds(demands) + custom_seconds(demands) if stays else 0
+    collectives = _collective_seconds(expected_collectives(program, setup), target)
+    waiting = 0 if ported else _host_seconds(demands) + custom_seconds(demands)
+    dispatch = dispatch_seconds(program)
     return Timing(
-        central=max(_overlapped(device, talking) + waiting, dispatch),
+        central=max(_overlapped(device, collectives) + waiting, dispatch),
         compute=compute,
         memory=memory,
-        collectives=talking,
+        collectives=collectives,
         host=max(dispatch, launching) + waiting,
     )
 
@@ -154,7 +145,7 @@ def from_demands(
 def on_cpu(demands: Demands, cores: int, dispatch: float, *, widened: bool) -> Timing:
     """`widened` is for demands that were traced in half precision, which a CPU would not use."""
     custom = custom_seconds(demands)
-    compute = (demands.flops - custom * _CUSTOM_FLOPS) / (cores * _CORE_FLOPS)
+    compute = (demands.flops - _custom_flops(demands)) / (cores * _CORE_FLOPS)
     traffic = demands.batch_traffic_bytes * (1.5 if widened else 1) + demands.fixed_traffic_bytes
     memory = traffic / min(cores * _CORE_BYTES_PER_SECOND, _MOST_CPU_BYTES_PER_SECOND)
     host = dispatch + demands.host_calls * _HOST_CALL_SECONDS
@@ -166,16 +157,17 @@ def custom_share(demands: Demands) -> float:
     return custom_seconds(demands) / on_cpu(demands, 4, 1e-4, widened=False).central
 
 
-def expected_collectives(
-    weight_bytes: int, arrays: int, *, replicas: int, fsdp: bool, half: bool, parts: int
-) -> tuple[Collective, ...]:
+def expected_collectives(program: Program, setup: Setup) -> tuple[Collective, ...]:
     """What data-parallel training exchanges, where no compiler has said."""
-    if replicas == 1 or not weight_bytes:
+    size = program.weights.whole_bytes
+    if setup.replicas == 1 or not program.trains:
         return ()
-    if not fsdp:
-        return (Collective("all-reduce", 1, weight_bytes),)
-    gathered = 2 * weight_bytes // (2 if half else 1)  # Once forwards, once backwards.
+    if weight_share(program, setup) * setup.replicas > 1.5:
+        return (Collective("all-reduce", 1, size),)
+    parts = program.parts * setup.parts
+    arrays = parts * sum(len(shape) > 1 for shape in program.weight_shapes)
+    gathered = size * (2 if program.precision == "float32" else 1)  # Forwards, and backwards.
     return (
-        Collective("all-gather", 2 * arrays * parts, gathered * parts),
-        Collective("reduce-scatter", arrays * parts, weight_bytes * parts),
+        Collective("all-gather", 2 * arrays, gathered * parts),
+        Collective("reduce-scatter", arrays, size * parts),
     )

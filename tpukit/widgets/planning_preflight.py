@@ -117,7 +117,10 @@ def _memory_html(memory: Memory) -> str:
         ]
         for name, size in parts.items()
     ]
-    bar = f'<div style="position:relative;display:flex;height:14px;margin:6px 0;background:{LINE}">{pieces}{limit}</div>'
+    bar = (
+        f'<div style="position:relative;display:flex;height:14px;margin:6px 0;background:{LINE}">'
+        f"{pieces}{limit}</div>"
+    )
     return markup.section("A device's memory", bar + markup.table([], rows))
 
 
