@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Packages are compiled at first import, not at install. Without this, at every import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test quick lint benchmark
 
@@ -12,6 +14,7 @@ lab: $(VENV)/.has-lab  ## Open the tutorials in JupyterLab.
 	$(BIN)/tpukit lab
 
 test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras backend, hence two runs.
+	-$(BIN)/tpukit preflight --install  # Where there is no libtpu, its tests skip.
 	$(PYTEST)
 	$(PYTEST) --keras tensorflow
 

@@ -47,7 +47,8 @@ class Feed:
         cls, runtime: Runtime, data: Data, batch_size: int, seed: int, rows: np.ndarray
     ) -> "Feed":
         """The feed of the host that holds these rows of each batch. Every host must call this."""
-        share = Share(batch_size, rows, *_host_among_readers(runtime))
+        whole = len(rows) == batch_size
+        share = Share(batch_size, rows, *((0, 1) if whole else _host_among_readers(runtime)))
         plan = data._plan() if isinstance(data, Stream) else None
         if plan is not None and runtime.hosts > 1:
             plan = _from_first_host(plan)
@@ -84,7 +85,7 @@ class Feed:
         """Where the data stands once this step is done, however far reading has run ahead."""
         position = self._settings() | {"step": step}
         if isinstance(self.data, Stream):
-            position |= {"plan": self._plan, "place": self._places[step] if step else None}
+            position |= {"plan": self._plan, "place": self._places.get(step)}
         return position
 
     def restore(self, position: Position) -> None:
@@ -103,6 +104,7 @@ class Feed:
         if isinstance(self.data, Dataset):
             return
         self._plan, self._places = position["plan"], {position["step"]: position["place"]}
+        _known_places.setdefault(self.data, {})[str(self._settings())] = self._plan, self._places
         if position["step"] and position["place"] is None:
             warn(
                 f"The {self.data.name} cannot resume exactly, since it cannot say where it was. It "
@@ -137,8 +139,8 @@ class Feed:
 
 def _host_among_readers(runtime: Runtime) -> tuple[int, int]:
     """This host's number, and how many there are. Hosts that hold the same rows count as one."""
-    if runtime.mesh is None or runtime.hosts == 1:
-        return 0, 1
+    if runtime.mesh is None:
+        return runtime.cluster.index, runtime.hosts
     import jax
 
     by_replica = np.moveaxis(runtime.mesh.devices, runtime.mesh.axis_names.index("data"), 0)
