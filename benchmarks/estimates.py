@@ -42,7 +42,7 @@ def resnet(target):
     )
 
 
-def transformer(shape, target, batch_size, length):
+def transformer(shape, target, batch_size, length, accumulate=1):
     return partial(
         tk.preflight,
         lambda: models.Transformer(shape),
@@ -51,6 +51,7 @@ def transformer(shape, target, batch_size, length):
         batch_size=batch_size,
         optimizer=optax.adamw(1e-4),
         sharding="fsdp",
+        accumulate=accumulate,
     )
 
 
@@ -61,7 +62,8 @@ RUNS = {  # The check, and the published seconds a step.
     # The author of shawwn/ml-notes: about 10 examples a second, with no batch size given.
     "GPT-2 1.5B, v3-8": (transformer(models.GPT2_XL, "v3-8", 32, 1024), 32 / 10),
     # AI-Hypercomputer/tpu-recipes, training/trillium/Llama3.1-8B-MaxText/v6e-8
-    "Llama 3.1 8B, v6e-8": (transformer(models.LLAMA_8B, "v6e-8", 24, 8192), 3.443),
+    # It keeps activations on the host; accumulating makes as much room.
+    "Llama 3.1 8B, v6e-8": (transformer(models.LLAMA_8B, "v6e-8", 24, 8192, 3), 3.443),
     # mosaicml/llm-foundry's training benchmarks: 363,645 tokens a second.
     "MPT 1B, 8xH100": (transformer(models.MPT_1B, "8xH100", 112, 2048), 112 * 2048 / 363_645),
 }

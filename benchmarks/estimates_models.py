@@ -63,12 +63,12 @@ class Shape:
     gated: bool = False
     tied: bool = True
     attention: str = "plain"
-    recompute: str = "layer"
-    """What the backward pass computes again: each "layer", or only its "attention"."""
+    scanned: bool = True
+    """If so, the backward pass computes each layer again; if not, only its attention."""
 
 
 GPT2_XL = Shape(48, 1600, 25, 25, 6400, 50257)
-MPT_1B = Shape(24, 2048, 16, 16, 8192, 50368, recompute="attention")
+MPT_1B = Shape(24, 2048, 16, 16, 8192, 50368, scanned=False)
 LLAMA_8B = Shape(32, 4096, 32, 8, 14336, 128256, gated=True, tied=False, attention="splash")
 
 
@@ -116,7 +116,7 @@ class Layer(nnx.Module):
         ]
         attend = partial(jax.nn.dot_product_attention, is_causal=True)
         attend = _splash if shape.attention == "splash" else attend
-        attend = jax.checkpoint(attend) if shape.recompute == "attention" else attend
+        attend = attend if shape.scanned else jax.checkpoint(attend)
         x = _by_row(x + self.out(attend(*parts).reshape(x.shape)))
         normed = self.between(x)
         hidden = _by_row(self.up(normed))
@@ -130,18 +130,22 @@ class Transformer(nnx.Module):
     def __init__(self, shape):
         rngs, self.shape = nnx.Rngs(0), shape
         self.embed = nnx.Embed(shape.vocabulary, shape.width, dtype=HALF, rngs=rngs)
-        keys = jax.random.split(rngs.params(), shape.layers)
-        self.layers = nnx.vmap(lambda key: Layer(shape, nnx.Rngs(key)))(keys)
+        if shape.scanned:
+            keys = jax.random.split(rngs.params(), shape.layers)
+            self.layers = nnx.vmap(lambda key: Layer(shape, nnx.Rngs(key)))(keys)
+        else:
+            self.layers = nnx.Sequential(*(Layer(shape, rngs) for _ in range(shape.layers)))
         self.norm = nnx.LayerNorm(shape.width, dtype=HALF, rngs=rngs)
         head = partial(nnx.Linear, shape.width, shape.vocabulary, use_bias=False, dtype=HALF)
         self.head = None if shape.tied else head(rngs=rngs)
 
     def __call__(self, tokens):
-        graph, weights = nnx.split(self.layers)
-
-        def layer(x, own):
-            return nnx.merge(graph, own)(x), None
-
-        layer = jax.checkpoint(layer) if self.shape.recompute == "layer" else layer
-        x = self.norm(jax.lax.scan(layer, _by_row(self.embed(tokens)), weights)[0])
+        x = _by_row(self.embed(tokens))
+        if self.shape.scanned:
+            graph, weights = nnx.split(self.layers)
+            layer = jax.checkpoint(lambda x, own: (nnx.merge(graph, own)(x), None))
+            x = jax.lax.scan(layer, x, weights)[0]
+        else:
+            x = self.layers(x)
+        x = self.norm(x)
         return _by_row(self.embed.attend(x) if self.head is None else self.head(x))

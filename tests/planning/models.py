@@ -29,6 +29,7 @@ class Transformer(nnx.Module):
     def __init__(self, layers=24, width=2048, words=32000):
         rngs = nnx.Rngs(0)
         self.embed = nnx.Embed(words, width, dtype=jnp.bfloat16, rngs=rngs)
+        self.entry = nnx.Linear(width, width, use_bias=False, dtype=jnp.bfloat16, rngs=rngs)
         sizes = {"mix": (width, 3 * width), "up": (width, 4 * width), "down": (4 * width, width)}
         for name, size in sizes.items():
             setattr(self, name, nnx.Param(jax.random.normal(rngs.params(), (layers, *size))))
@@ -42,7 +43,7 @@ class Transformer(nnx.Module):
             return x + nnx.gelu(x @ up) @ down, None
 
         weights = self.mix[...], self.up[...], self.down[...]
-        return self.embed.attend(jax.lax.scan(layer, self.embed(tokens), weights)[0])
+        return self.embed.attend(jax.lax.scan(layer, self.entry(self.embed(tokens)), weights)[0])
 
 
 class Recommender(nnx.Module):

@@ -55,7 +55,7 @@ def test_json_is_all_that_it_prints(command):
         ("absent.py:small --target T4", 2, "no file absent.py"),
         ("train.py:small --data train.py:data", 2, "a target"),
         ("train.py:small --target T4", 2, "one piece of data"),
-        ("train.py:broken --data digits --target T4", 2, "ZeroDivisionError"),
+        ("train.py:broken --data train.py:data --target T4", 2, "ZeroDivisionError"),
     ],
 )
 def test_the_status_tells_blocked_from_unchecked(command, line, status, words):

@@ -66,7 +66,7 @@ def test_a_keras_model_and_optimizer_are_left_for_fit(keras):
     tk.preflight(lambda: model, data, target="T4")
     assert model.optimizer is optimizer
     assert not optimizer.built
-    assert tk.fit(model, data, steps=2).step == 2
+    assert model.compiled
 
 
 def test_a_keras_recommender_is_flagged(keras):

@@ -67,16 +67,17 @@ def test_a_step_that_is_mostly_a_custom_op_wants_a_gpu_kernel_and_no_tpu(blend):
         "once the op has a GPU kernel",
     )
     assert not any(each.possible for each in advice.options if each.accelerator == "tpu")
-    (blocker,) = tk.preflight(model, examples(512), target="v5e-8").blockers
+    blocker, in_gradient = tk.preflight(model, examples(512), target="v5e-8").blockers
     assert (blocker.code, blocker.op) == ("custom-op", "Blend")
     assert blocker.source.endswith("return op(x, self.kernel)")
+    assert "op(left, upstream)" in in_gradient.source
 
 
 @pytest.mark.slow
 def test_a_small_custom_op_can_stay_on_the_cpu_beside_a_gpu(blend):
     model = model_with(blend, own=2, dense=[4096, 4096, 10])
     report = tk.preflight(model, examples(512), target="A100", batch_size=256)
-    assert (report.blockers, codes(report.warnings)) == ((), ["no-gpu-kernel"])
+    assert (report.blockers, codes(report.warnings)) == ((), ["no-gpu-kernel"] * 2)
 
 
 @pytest.mark.slow

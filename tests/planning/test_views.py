@@ -60,7 +60,7 @@ def test_a_users_text_stays_text_and_no_figures_means_a_card():
 
 
 def test_the_advice_panel_ranks_by_what_is_asked():
-    advice = tk.advise(*MODEL, batch_size=4096, targets=["CPU", "B200", "v6e-1"])
+    advice = tk.advise(*MODEL, steps=1000, batch_size=4096, targets=["CPU", "B200", "v6e-1"])
     panel = planning_advice.panel_for(advice)
     assert has_picture(advice)
 

@@ -192,7 +192,11 @@ class _Check:
         if not found.fits:
             remedies: tuple[memory.Remedy, ...] = ()
             if report.batch_size is not None:
-                remedies = memory.remedies(program, demands, setup, found, report.batch_size)
+                # With "auto", half precision has been tried already.
+                may_halve = question.recipe.precision == program.precision == "float32"
+                remedies = memory.remedies(
+                    program, demands, setup, found, report.batch_size, may_halve=may_halve
+                )
             blocker = cautions.out_of_memory(found, remedies, program)
             report = replace(
                 report, remedies=remedies, blockers=(*report.blockers, blocker), _timing=None

@@ -4,13 +4,22 @@ Elementwise operations are taken to fuse into whatever uses them, as XLA makes t
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tpukit.planning.program import Array, Operation, Program, walk
 
 _FEW_ELEMENTS = 64
-_VIEWS = {"reshape", "squeeze", "identity", "expanddims", "transpose", "name"}
+_MOST_FUSED_INPUTS = 4  # With as many large ones, storing a result beats computing it again.
+_VIEWS = {
+    "sharding_constraint",
+    "reshape",
+    "squeeze",
+    "identity",
+    "expanddims",
+    "transpose",
+    "name",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Demands:
     table_elements: int
     """Of the weights whose rows are looked up."""
     largest_weight_elements: int
+    """Of one layer, where layers are stacked."""
 
     @property
     def flops(self) -> float:
@@ -89,7 +99,10 @@ def demands_of(program: Program) -> Demands:
             if not each.runs_on_gpu
         ),
         table_elements=sum(size for shape, size in sizes if shape in looked_up),
-        largest_weight_elements=max((size for _, size in sizes), default=0),
+        largest_weight_elements=max(
+            (size // (shape[0] if len(shape) == 3 else 1) for shape, size in sizes if size),
+            default=0,
+        ),
     )
 
 
@@ -120,65 +133,71 @@ def _simulate(
     operations: Sequence[Operation], times: int, weight_keys: set[tuple[int, ...]], tally: _Tally
 ) -> int:
     """Add up the traffic, and give the peak of the activations that these operations make."""
-    uses = Counter(array for each in operations for array in set(each.reads))
-    needed_whole = {
-        array
-        for each in operations
-        if each.kind not in ("elementwise", "reduction")
-        for array in each.reads
-    }
     between = _between_products(operations)
 
     def grows(array: Array) -> bool:
         return _key(array.shape) not in weight_keys or array in between
 
-    stands_for: dict[
-        Array, frozenset[Array]
-    ] = {}  # A fused result, and the stored arrays behind it.
-    born: dict[Array, int] = {}
-    last_use: dict[Array, int] = {}
-    inner_peaks: dict[int, int] = {}
-    for index, each in enumerate(operations):
-        roots = frozenset(root for read in each.reads for root in stands_for.get(read, [read]))
-        if each.kind == "elementwise" and each.writes:
-            result = each.writes[0]
-            large = sum(2 * root.size >= result.size for root in roots)
-            recomputed = large < (3 if uses[result] == 1 else 2)
-            renamed = each.name.lower() in _VIEWS and each.reads[0].size == result.size
-            renamed = renamed and sum(root.nbytes >= result.nbytes for root in roots) == 1
-            if renamed or (uses[result] and recomputed and result not in needed_whole):
-                stands_for |= dict.fromkeys(each.writes, roots)
-                continue
-        last_use |= dict.fromkeys(roots, index)
-        born |= dict.fromkeys(each.writes, index)
+    kernels = list(_fuse(operations))
+    last_use = {root: index for index, (_, roots) in enumerate(kernels) for root in roots}
+    at_hand: set[Array] = set()
+    peak = alive = 0
+    ending: Counter[int] = Counter()
+    for index, (each, roots) in enumerate(kernels):
+        for array in filter(grows, each.writes):
+            alive += array.nbytes
+            ending[last_use.get(array, len(kernels))] += array.nbytes  # Unused, it is a result.
+        inner = 0
         if each.kind == "nest" and each.oddity != "kernel":
             repeats = 1 if each.repeats is None else each.repeats
             inner = _simulate(each.inner, times * repeats, weight_keys, tally)
             # The body of a shard_map has one device's shapes, and all of them run at once.
-            inner_peaks[index] = inner * (repeats if each.name == "shard_map" else 1)
-            continue
-        moved = [*roots, *each.writes]
-        if each.kind == "lookup":
-            moved = [*each.writes, *each.writes]
-        elif each.kind == "update":
-            moved = [*each.reads[1:], *each.reads[1:]]
-        tally.batch_traffic += times * sum(array.nbytes for array in moved if grows(array))
-        tally.fixed_traffic += times * sum(array.nbytes for array in moved if not grows(array))
-        tally.launches += times * any(array.size > _FEW_ELEMENTS for array in moved)
-
-    changes = [0] * (len(operations) + 1)
-    for array, first in born.items():
-        if grows(array):
-            changes[first] += array.nbytes
-            # What nothing uses is a result, and stays.
-            changes[last_use.get(array, first if uses[array] else len(operations) - 1) + 1] -= (
-                array.nbytes
-            )
-    peak = alive = 0
-    for index, change in enumerate(changes):
-        alive += change
-        peak = max(peak, alive + inner_peaks.get(index, 0))
+            inner *= repeats if each.name == "shard_map" else 1
+        else:
+            moved = _moved(each, roots, at_hand)
+            tally.batch_traffic += times * sum(array.nbytes for array in moved if grows(array))
+            tally.fixed_traffic += times * sum(array.nbytes for array in moved if not grows(array))
+            tally.launches += times * any(array.size > _FEW_ELEMENTS for array in moved)
+            if any(array.size > _FEW_ELEMENTS for array in moved) and each.kind != "elementwise":
+                at_hand = {*roots, *each.writes}
+        peak = max(peak, alive + inner)
+        alive -= ending[index]
     return peak
+
+
+def _moved(operation: Operation, roots: frozenset[Array], at_hand: set[Array]) -> list[Array]:
+    if operation.kind == "lookup":
+        return [*operation.writes] * 2
+    if operation.kind == "update":
+        return [*operation.reads[1:]] * 2
+    if operation.kind == "reduction":  # It joins a neighbour that reads or writes the same.
+        return [*(roots - at_hand), *operation.writes]
+    return [*roots, *operation.writes]
+
+
+def _fuse(operations: Sequence[Operation]) -> Iterator[tuple[Operation, frozenset[Array]]]:
+    """The operations whose results are stored, each with the stored arrays that it reads."""
+    used = {array for each in operations for array in each.reads}
+    needed_whole = {
+        array
+        for each in operations
+        if each.kind in ("matrix", "other", "nest")
+        for array in each.reads
+    }
+    stands_for: dict[Array, frozenset[Array]] = {}
+    for each in operations:
+        roots = frozenset(root for read in each.reads for root in stands_for.get(read, [read]))
+        if each.kind in ("elementwise", "update") and each.writes and each.reads:
+            result = each.writes[0]
+            large = sum(2 * root.size >= result.size for root in roots)
+            whole = any(root.nbytes == result.nbytes for root in roots) and len(roots) == 1
+            is_view = each.name.lower() in _VIEWS and (whole or each.reads[0] in roots)
+            # Writing a few values into a constant, as a loss's gradient does, is a mere select.
+            cheap = large < (_MOST_FUSED_INPUTS if each.kind == "elementwise" else 1)
+            if result in used and (is_view or (cheap and result not in needed_whole)):
+                stands_for |= dict.fromkeys(each.writes, roots)
+                continue
+        yield each, roots
 
 
 def _between_products(operations: Sequence[Operation]) -> set[Array]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src import dispatch
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, partial_eval
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -36,6 +36,12 @@ def imagined_mesh(target: Slice, axes: Mapping[str, int]) -> Any:
     device = AbstractDevice(**{field.name: known[field.name] for field in fields(AbstractDevice)})  # type: ignore[arg-type]
     kinds = (AxisType.Auto,) * len(axes)
     return AbstractMesh(tuple(axes.values()), tuple(axes), kinds, abstract_device=device)
+
+
+def live_jaxpr(traced: Any) -> Any:
+    """Without the operations whose results nothing uses, as the compiler will get it."""
+    jaxpr = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def moved(function: Any, mesh: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tpukit.data.batch import Batch, rows_of
-from tpukit.planning.jax_lowering import lower, moved, placed_arguments
+from tpukit.planning.jax_lowering import live_jaxpr, lower, moved, placed_arguments
 from tpukit.planning.jax_operations import operations_of
 from tpukit.planning.program import Finding, Held, Operation, Program, walk
 from tpukit.planning.samples import Samples
@@ -46,7 +46,7 @@ def trace_step(
     block = {name: np.broadcast_to(value, (length, *value.shape)) for name, value in batch.items()}
     traced = engine.trace(engine.stage(block, rows))
 
-    operations = operations_of(traced.jaxpr)
+    operations = operations_of(live_jaxpr(traced))
     in_optimizer = _in_optimizer(model, state)
     weights, slots = (
         [leaf for leaf, inside in zip(engine.leaves, in_optimizer, strict=True) if inside == wanted]
@@ -109,7 +109,7 @@ def trace_function(function: Any, arguments: Sequence[Any], mesh: Any) -> Progra
             traced = jitted.trace(*given)  # With its own donation and static arguments.
         else:
             traced, variables = _trace_plain(function, objects, given)
-    operations = operations_of(traced.jaxpr)
+    operations = operations_of(live_jaxpr(traced))
     shapes = [leaf for leaf in jax.tree.leaves((variables, given)) if _is_shape(leaf)]
     held = _held(placed_arguments(traced, shapes, mesh))
     divided = held.device_bytes < held.whole_bytes or any(

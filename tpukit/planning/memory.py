@@ -139,13 +139,18 @@ def setups(program: Program, base: Setup, batch_size: int) -> Iterator[Setup]:
     can_divide = program.framework == "jax" and base.replicas > 1 and whole
     rows = batch_size // base.replicas
     counts = [2**power for power in range(rows.bit_length()) if rows % 2**power == 0]
-    for halved in (False, True) if program.precision == "float32" else (False,):
-        for fsdp in (False, True) if can_divide else (False,):
-            yield from (replace(base, fsdp=fsdp, parts=parts, halved=halved) for parts in counts)
+    for fsdp in (False, True) if can_divide else (False,):
+        yield from (replace(base, fsdp=fsdp, parts=parts) for parts in counts)
 
 
 def remedies(
-    program: Program, demands: Demands, base: Setup, found: Memory, batch_size: int
+    program: Program,
+    demands: Demands,
+    base: Setup,
+    found: Memory,
+    batch_size: int,
+    *,
+    may_halve: bool,
 ) -> tuple[Remedy, ...]:
     """Each smallest set of changes that would fit."""
     parts = program.parts
@@ -169,8 +174,10 @@ def remedies(
         replicas = base.replicas * larger.devices // base.target.devices
         if larger.chips > base.target.chips and batch_size % (replicas * parts) == 0:
             candidates += setups(program, Setup(larger, replicas), batch_size // parts)
+    if may_halve:
+        candidates += [replace(setup, halved=True) for setup in candidates]
     chosen: list[Remedy] = []
-    for setup in candidates:
+    for setup in sorted(candidates, key=lambda setup: len(options(setup))):
         changes = options(setup)
         covered = any(set(remedy.options) <= set(changes) for remedy in chosen)
         if changes and not covered and peak(setup) <= _MARGIN * found.limit_bytes:

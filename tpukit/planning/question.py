@@ -47,10 +47,10 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
         return False
     if any(hasattr(argument, "_pixels") for argument in arguments):  # Only a model takes those.
         return True
-    optional = all(
+    # A function that needs no argument is a factory.
+    return all(
         each.default is not each.empty or each.kind == each.VAR_KEYWORD for each in parameters
     )
-    return optional and len(arguments) == 1
 
 
 def connected_axes() -> dict[str, int]:

@@ -23,6 +23,7 @@ Rates = dict[str, tuple[float | None, float | None]]
 """US dollars for a chip-hour of each chip, and of "CPU": on demand, and spot."""
 PORTED = "once the op has a GPU kernel"
 _START_SECONDS = 180  # Getting a machine, installing and compiling.
+_LONGEST_ON_CPU_SECONDS = 30 * 86_400
 _WITHOUT_FAST_LINKS = ("T4", "L4", "H100 PCIe")  # Eight of these are seldom worth renting.
 
 
@@ -130,7 +131,7 @@ class Ranking:
         if self.batch_size % target.devices or (one_host and target.hosts > 1):
             return None
         ways = memory.setups(program, memory.Setup(target, target.devices), self.batch_size)
-        plain = sorted((way for way in ways if not way.halved), key=lambda way: way.parts)
+        plain = sorted(ways, key=lambda way: way.parts)
         return next((way for way in plain if memory.estimate(program, demands, way).fits), None)
 
     def _why_not(self, target: Slice) -> str:
@@ -152,9 +153,7 @@ class Ranking:
     def _cpu(self) -> Option:
         program, demands = self.step.program, self.step.demands
         ways = memory.setups(program, memory.Setup(self.step.question.target, 1), self.batch_size)
-        needs = {
-            w.parts: memory.estimate(program, demands, w).peak_bytes for w in ways if not w.halved
-        }
+        needs = {way.parts: memory.estimate(program, demands, way).peak_bytes for way in ways}
         has = psutil.virtual_memory().total
         if (parts := next((parts for parts, need in needs.items() if need <= has), None)) is None:
             least = format_bytes(min(needs.values()))
@@ -164,6 +163,9 @@ class Ranking:
         dispatch = timing.dispatch_seconds(program)
         estimated = timing.on_cpu(demands, cores, dispatch, widened=self.step.chooses_precision)
         seconds = middle(estimated.range)
+        if self.steps * seconds > _LONGEST_ON_CPU_SECONDS:  # Or, having no rent, it is cheapest.
+            reason = f"The training would take about {format_time(self.steps * seconds)} here."
+            return _impossible("CPU", "cpu", [reason])
         machine = f"this machine's {format_count(cores, 'core')}"
         reasons = [f"A step takes about {format_time(seconds)} on {machine}."]
         if self.steps * seconds < _START_SECONDS:

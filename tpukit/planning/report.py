@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from tpukit.display import Card, Displayable, format_bytes, format_seconds
+from tpukit.display import Card, Displayable, format_bytes, format_count, format_seconds
 from tpukit.hardware.prices import PRICES_DATE
 from tpukit.planning.hlo import Collective
 from tpukit.planning.memory import Memory, Remedy
@@ -138,7 +138,7 @@ class Preflight(Displayable):
     def _rows(self) -> dict[str, str]:
         rows = {}
         if self.batch_size is not None:
-            size = f"{self.parameters:,} parameters" if self.parameters else None
+            size = format_count(self.parameters, "parameter") if self.parameters else None
             rows["Step"] = ", ".join(
                 filter(None, [f"batch {self.batch_size:,}", self.precision, size])
             )

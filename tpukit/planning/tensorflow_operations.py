@@ -45,10 +45,17 @@ def _graph_of(op: Any, attribute: str) -> Any:
     return op.graph._get_function(op.get_attr(attribute).name).graph
 
 
+def _live(graph: Any) -> list[Any]:
+    """Gradients are built for every input of an op, and those that nothing uses are never run."""
+    needed = {tensor.op for tensor in graph.outputs}
+    for op in graph.get_operations()[::-1]:
+        if op in needed or op.op_def.is_stateful:
+            needed |= {op, *op.control_inputs, *(tensor.op for tensor in op.inputs)}
+    return [op for op in graph.get_operations() if op in needed and op.type not in _PLUMBING]
+
+
 def _inline(graph: Any, arrays: dict[str, Array]) -> Iterator[Operation]:
-    for op in graph.get_operations():
-        if op.type in _PLUMBING:
-            continue
+    for op in _live(graph):
         reads = tuple(_array(arrays, tensor) for tensor in op.inputs)
         if op.type in _CALLS:
             body = _graph_of(op, "f")

@@ -11,7 +11,7 @@ from tpukit.planning.hlo import Collective, Compiled
 from tpukit.planning.memory import Setup, weight_share
 from tpukit.planning.program import Program
 
-_SHORTEST, _LONGEST = 0.75, 2.2
+_SHORTEST, _LONGEST = 0.7, 2.05
 """A real step's time over the central figure. benchmarks/estimates.py checks both."""
 _BEST_SHARE = 0.8  # Of a peak rate, for arithmetic and memory alike: what the best kernels reach.
 _KERNEL_SHARE = 0.5
