@@ -218,6 +218,17 @@ def test_the_search_finds_the_edge_in_few_compilations(guess, states_need):
     assert largest_batch(lambda batch: (False, 10**6 + batch), 8, guess, 100) == 0
 
 
+def test_the_search_does_not_creep_where_recomputation_flattens_the_need():
+    tried = []
+
+    def measure(batch):
+        tried.append(batch)
+        return batch <= 3000, min(batch, 999) if batch <= 3000 else batch // 3 + 1
+
+    assert 0.98 * 3000 <= largest_batch(measure, 1, 800, 1000) <= 3000
+    assert len(tried) <= 12
+
+
 @pytest.mark.parametrize(
     ("message", "need"),
     [

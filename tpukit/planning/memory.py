@@ -194,22 +194,27 @@ def largest_batch(
     """
     fitting, failing = 0, 0  # In units; 0 where there is none yet.
     needs: dict[int, int] = {}
-    trial = max(1, round(1.1 * guess / unit))
+    trial, streak, fitted = max(1, round(1.1 * guess / unit)), 0, None
     while True:
         fits, need = measure(trial * unit)
         fitting, failing = (trial, failing) if fits else (fitting, trial)
+        streak, fitted = streak + 1 if fits == fitted else 0, fits
         if need is not None:
             needs[trial] = need
         if failing and failing - fitting <= max(1, _CLOSE_ENOUGH * failing):
             return fitting * unit
         crossing = _crossing(needs, trial, limit_bytes)
-        step = max(1, int(_CLOSE_ENOUGH * trial))
+        # Near the limit the compiler recomputes, and many sizes need the same: do not creep.
+        step = max(1, int(_CLOSE_ENOUGH * trial)) * 2 ** max(0, streak - 1)
+        middle = (fitting + failing) // 2
         if not failing:
             trial = max(trial + step, min(round(1.05 * (crossing or 2 * trial)), 16 * trial))
         elif crossing is None or not fitting - step <= crossing <= failing + step:
-            trial = (fitting + failing) // 2
+            trial = middle
         else:
-            trial = max(fitting + step, min(int(crossing), failing - step))
+            trial = max(
+                min(fitting + step, middle), min(int(crossing), max(failing - step, middle))
+            )
         trial = max(fitting + 1, min(trial, failing - 1) if failing else trial)
 
 

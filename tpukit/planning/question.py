@@ -25,6 +25,7 @@ from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Recipe
 from tpukit.training.schedule import make_schedule
 
+_LARGEST_SAMPLE_BYTES = 2**27
 _DYNAMIC = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -122,7 +123,11 @@ class Question:
         placement = Placement(mesh, self.recipe.sharding == "fsdp")
         with adapters.imagined(self.subject, self.recipe, placement) as (model, recipe, framework):
             runtime = self._runtime(framework, mesh)
-            sample = samples.for_model(rows_of(batch))
+            # Making a task copies its sample, and a batch may be as large as a device's memory.
+            small = sum(value.nbytes for value in batch.values()) < _LARGEST_SAMPLE_BYTES
+            sample = samples.for_model(
+                rows_of(batch) if small else placement.replicas * recipe.accumulate
+            )
             if framework == "tensorflow":
                 from tpukit.planning import tensorflow_programs
 
