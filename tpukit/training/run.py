@@ -95,6 +95,7 @@ class Run(Displayable):
         self._scale_is_read = self._stop_is_agreed = False
         self._saved: tuple[int, str] | None = None
         self._usd_per_hour: float | None = None
+        self._samples: tuple[int, str] | None = None
         self._error: str | None = None
         self._runtime: Runtime | None = None
         self._trainer: Trainer | None = None
@@ -169,7 +170,8 @@ class Run(Displayable):
     def learning_rate_scale(self, scale: float) -> None:
         if not isinstance(scale, numbers.Real) or not 0 <= scale < math.inf:
             raise Error(f"learning_rate_scale={scale!r} must be a number, 0 or more.")
-        self._wanted_scale = float(scale)
+        if not self._own_loop.repeats_itself:  # The checkpoint's scale has this change already.
+            self._wanted_scale = float(scale)
 
     @property
     def stopping(self) -> bool:
@@ -242,15 +244,16 @@ class Run(Displayable):
         )
         return self._own_loop.batches(self, data, schedule, runtime, more=steps is None)
 
-    def record(self, metrics: Mapping[str, Any], *, state: Any = None) -> None:
+    def record(self, metrics: Mapping[str, Any], *, state: Any = None, images: Any = None) -> None:
         """Note a step's scalar metrics, without waiting for the device.
 
         Outside `batches`, each call is a step, unless all its names start with "val_". If a loss
         is not finite, this or a later call raises. `state` is what checkpoints save, and an
-        interrupt is held back until it is whole.
+        interrupt is held back until it is whole. `images` are samples for the dashboard, count x
+        height x width x channels, in 0..1, in -1..1 or as bytes; those do wait for the device.
         """
         self._check_running("record")
-        self._own_loop.record(self, metrics, state)
+        self._own_loop.record(self, metrics, state, images)
 
     @releases_memory
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> Evaluation:
