@@ -266,7 +266,7 @@ def test_a_host_that_stays_silent_ends_the_job(hosts, machines, waiting, monkeyp
     monkeypatch.setitem(tk.cloud.pace.SECONDS, "silence", 0.3)
     job = waiting.running(hosts)
     machines[1].power_off()
-    with pytest.raises(tk.Preempted, match=r"Host 1 \(box-1\) has not answered for 0.3 s"):
+    with pytest.raises(tk.Preempted, match=r"Host 1 \(box-1\) has not answered(.|\n)*may still be"):
         job.result()
     assert not machines[0].workers()
     with pytest.raises(tk.Error, match=r"Host 1 \(box-1\) cannot be reached"):

@@ -24,17 +24,15 @@ def test_a_cells_function_runs_on_each_host_with_what_it_uses():
         def work(x):
             import tpukit as tk
             found = tk.detect()
+            tk.errors.warn("Mind the disk.")
             print("\\x1b[1m10%\\r100%")
             return Scale()(x), found.cluster.index, found.hosts, "jax" in sys.modules
     """
     job = tk.launch(cell(source, FACTOR=3), on=2, args=[2])
     assert job.result() == [(6, 0, 2, False), (6, 1, 2, False)]
-    assert (job.status, job.log(1), job.cost_usd, job.progress()) == (
-        "finished",
-        "100%\n",
-        None,
-        None,
-    )
+    assert [problem.message for problem in job.card().problems] == ["Mind the disk."]
+    assert (job.status, job.cost_usd, job.progress()) == ("finished", None, None)
+    assert job.log(1).endswith("\n100%\n")
 
 
 def test_a_script_gets_its_arguments_and_its_neighbours():
@@ -90,6 +88,13 @@ def test_the_job_outlives_its_launcher_and_its_babysitter(tmp_path, waiting):
     assert waiting.starts == 2
     with pytest.raises(tk.Error, match="Did you mean 'overnight'"):
         tk.cloud.Job("overnigth")
+
+
+def test_a_job_without_its_babysitter_can_be_stopped(tmp_path, waiting):
+    job = waiting.running(2)
+    kill([each for each in processes_of(tmp_path) if "cloud.babysitter" in str(each.info)])
+    job.stop()
+    assert [host["state"] for host in job.to_dict()["hosts"]] == ["stopped", "stopped"]
 
 
 def test_a_fingerprint_is_the_same_in_another_kernel_and_follows_the_code():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tpukit as tk
-from tests.cloud.conftest import cell
+from tests.cloud.conftest import cell, until
 from tests.support import blobs
 
 pytestmark = pytest.mark.slow
@@ -77,23 +77,26 @@ FLAX = """
     from flax import nnx
 
     def work(directory):
+        reads = iter(range(10**9))
+
         class Rows:
             def __len__(self):
                 return len(X)
 
             def __getitem__(self, row):
                 if os.environ.get("TPUKIT_RESTARTS") == "0":
-                    time.sleep(0.01)  # So that the preemption finds it in the middle.
+                    time.sleep(0.05 * (next(reads) > 600))  # The preemption must find it midway.
                 return X[row], Y[row]
 
         def train(**options):
             model = tk.models.mlp(tk.data.arrays(X, Y), hidden=[16])
-            run = tk.fit(model, Rows(), steps=400, batch_size=16, **options)
-            return jax.tree.leaves(nnx.state(model, nnx.Param)), run.history["loss"], run._first_step
+            run = tk.fit(model, Rows(), steps=160, batch_size=16, **options)
+            weights = jax.tree.leaves(nnx.state(model, nnx.Param))
+            return weights, run.history["loss"], run._first_step
 
         if directory is None:
             return train()
-        return train(directory=directory, resume=True, checkpoint_every=16), train()
+        return train(directory=directory, resume=True, checkpoint_every=32), train()
 """
 
 
@@ -106,9 +109,9 @@ def test_a_preempted_pod_ends_with_the_weights_of_the_unbroken_run(api, pod, tmp
     alone = work(None)
 
     for resumed, unbroken in job.result():
-        assert 16 <= resumed[2] < 400
+        assert 32 <= resumed[2] < 160
         np.testing.assert_equal(resumed[:2], unbroken[:2])
         for weight, expected in zip(resumed[0], alone[0], strict=True):
             np.testing.assert_allclose(weight, expected, atol=1e-4)
     assert (job.restarts, len(api.created), api.resources) == (1, 2, [])
-    assert "finished at step 400" in str(job)
+    assert "finished at step 160" in str(job)

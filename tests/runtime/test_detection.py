@@ -286,3 +286,35 @@ def test_importing_and_detecting_load_no_framework():
         print(heavy & set(sys.modules))
     """)
     assert loaded == "set()\n"
+
+
+TF_CONFIG = '{"cluster": {"chief": ["a:1"], "worker": ["b:2", "c:3"]}, "task": %s}'
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"TPUKIT_HOSTS": "a:1,b:2", "TPUKIT_HOST_INDEX": "1"}, (2, 1, "a:8482", "b:2")),
+        ({"TPUKIT_HOSTS": "a, b", "JOB_COMPLETION_INDEX": "0"}, (2, 0, "a:8482", "a")),
+        ({"TPUKIT_HOSTS": "a:1", **SLURM}, (1, 0, None, None)),
+        ({"SKYPILOT_NODE_IPS": "a\nb\nc\n", "SKYPILOT_NODE_RANK": "2"}, (3, 2, "a:8482", "c")),
+        ({"TF_CONFIG": TF_CONFIG % '{"type": "worker", "index": 0}'}, (3, 1, "a:8482", "b:2")),
+        ({"TF_CONFIG": TF_CONFIG % '{"type": "evaluator", "index": 0}'}, (1, 0, None, None)),
+    ],
+)
+def test_hosts_that_something_else_has_listed(machine, variables, expected):
+    machine.environ |= variables
+    cluster = tk.detect().cluster
+    assert (cluster.hosts, cluster.index, cluster.coordinator, cluster.address) == expected
+
+
+@pytest.mark.parametrize("variables", [{"TPUKIT_HOSTS": "a,b"}, {"TF_CONFIG": "[1]"}])
+def test_a_list_of_hosts_that_cannot_be_read_is_reported(machine, variables):
+    machine.environ |= variables
+    assert [problem.code for problem in tk.detect().problems] == ["cluster-unknown"]
+
+
+def test_a_rehearsal_leaves_the_accelerator_alone(machine):
+    machine.add_tpus("v6e", 4)
+    machine.environ["TPUKIT_REHEARSAL"] = "1"
+    assert (tk.detect().problems, tk.connect("tpu").accelerator) == ((), "cpu")

@@ -125,6 +125,8 @@ def _plain(message: Any) -> Resource:
 class Api:
     def __init__(self, project: str | None) -> None:
         self._client, default = _connect()
+        self.tries = _TRIES
+        """For a request whose failure may pass."""
         self.project = project or os.environ.get("GOOGLE_CLOUD_PROJECT") or default
         if not self.project:
             raise Error("No Google Cloud project is set. Pass project=, or GOOGLE_CLOUD_PROJECT.")
@@ -132,10 +134,8 @@ class Api:
     def path(self, zone: str, kind: str = "", name: str = "") -> str:
         return f"projects/{self.project}/locations/{zone}/{kind}/{name}".rstrip("/")
 
-    def _call(
-        self, method: str, request: Resource, read: Callable[[Any], T], tries: int = _TRIES
-    ) -> T:
-        waits = pauses("look", "backoff")
+    def _call(self, method: str, request: Resource, read: Callable[[Any], T], tries: int = 0) -> T:
+        tries, waits = tries or self.tries, pauses("look", "backoff")
         while True:
             try:
                 call = getattr(self._client, method)
@@ -147,7 +147,7 @@ class Api:
                     raise refusal from None
             time.sleep(next(waits))
 
-    def _change(self, method: str, request: Resource, tries: int = _TRIES) -> str:
+    def _change(self, method: str, request: Resource, tries: int = 0) -> str:
         """The name of the operation that a change starts."""
         return self._call(method, request, lambda future: future.operation.name, tries)
 

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from tpukit.cloud import starting
@@ -47,6 +48,9 @@ class Babysitter:
             state.error = error and self._hide(error)
             state.status = "ending"
             self.entry.save(state)
+        if self.crew is None and state.attempt and "running" in state.conditions:
+            with suppress(Error):  # This babysitter was started only to end it.
+                self.crew = Crew(self.site, self.site.links())
         self._dismiss_crew()
         state.left = self.site.release()
         state.bill(False)
@@ -108,10 +112,11 @@ class Babysitter:
                 self.site.recover(lost)
 
     def _attempt(self) -> None:
-        links = self.site.acquire()
+        self.site.acquire()
+        links = self.site.links()
         self.crew = crew = Crew(self.site, links)
-        self.state.hosts = [link.name for link in links]
         if self.state.attempt is None:
+            self.state.hosts = [link.name for link in links]
             self.state.conditions = ["starting"] * len(links)
             for link in links if self.state.restarts else ():
                 with self.entry.log(link.index).open("a") as log:
@@ -121,6 +126,7 @@ class Babysitter:
             except Error:
                 self.site.check()  # A TPU can be preempted while it is being set up.
                 raise
+        self.state.conditions = ["running"] * len(links)
         self.say(f"Running on {format_count(len(links), 'host')}.", "running")
         crew.follow()
 

@@ -46,7 +46,7 @@ class Crew:
                 elif silent_since and now - silent_since > SECONDS["silence"]:
                     link = self.links[self.state.conditions.index("unreachable")]
                     message = f"{link} has not answered for {SECONDS['silence']:g} s."
-                    raise Lost(f"{message} The job may still be running there.", silent=True)
+                    raise Lost(message, silent=True)
             time.sleep(pause)
 
     def _look(self) -> list[Seen]:

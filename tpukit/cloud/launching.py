@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import numbers
 import os
 import re
 import sys
@@ -123,7 +124,7 @@ def _target(on: Any, restarts: int | None, max_usd: float | None) -> tuple[Any, 
             raise Error(f"To make {on.name} again, restarts= needs its type= and spot= too.")
     elif isinstance(on, Hosts):
         target = {"hosts": on._plain()}
-    elif isinstance(on, int):
+    elif isinstance(on, numbers.Integral):
         target = {"local": check_count("on", on)}
     else:
         raise Error(

@@ -49,7 +49,7 @@ class Provisioner:
     def _create_in(self, zone: str, node: dict[str, object], deadline: float, wait: bool) -> Status:
         """After a `Refusal`, nothing is left. Any other error says what may be."""
         name, operation = self.order.name, None
-        left = f"It may be billed once it is ready. {delete_line(name, zone, self.api.project)}"
+        left = f"It may be billed once it is ready. {delete_line(name, [zone], self.api.project)}"
         try:
             try:
                 operation = self._ask(zone, node)

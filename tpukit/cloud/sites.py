@@ -17,6 +17,7 @@ from tpukit.cloud.verdicts import Lost
 from tpukit.errors import Error
 
 _CAPACITY_SECONDS = 7 * 24 * 3600  # `max_hours` is the limit that users set.
+_PATIENT_TRIES = 12  # About ten minutes: nobody is there to try again after an outage.
 
 
 class Site:
@@ -27,13 +28,17 @@ class Site:
     def __init__(self, entry: Entry, state: State, say: Callable[[str], None]) -> None:
         self.entry, self.state, self.say = entry, state, say
 
-    def acquire(self) -> list[Link]:
-        self.hosts = Hosts(**self.entry.spec["on"]["hosts"])
-        self.hosts._boot_seconds = SECONDS["silence"] if self.state.restarts else 0
-        return self._links()
+    def acquire(self) -> None:
+        """See that the machines exist."""
 
-    def _links(self) -> list[Link]:
+    def links(self) -> list[Link]:
+        self.hosts = self._find_hosts()
         return [self.hosts._link(index) for index in range(len(self.hosts))]
+
+    def _find_hosts(self) -> Hosts:
+        hosts = Hosts(**self.entry.spec["on"]["hosts"])
+        hosts._boot_seconds = SECONDS["silence"] if self.state.restarts else 0
+        return hosts
 
     def reach(self, link: Link) -> Station:
         return self.hosts._reach(link)
@@ -46,14 +51,18 @@ class Site:
         """Clear away what a loss has left."""
 
     def release(self) -> str | None:
-        """Clean up at the end, and say what is left that costs money."""
-        return None
+        """Clean up at the end, and say what is left."""
+        hosts = zip(self.state.hosts, self.state.conditions, strict=True)
+        silent = ", ".join(name for name, condition in hosts if condition == "unreachable")
+        return (
+            f"The job may still be running on {silent}, which did not answer." if silent else None
+        )
 
 
 class Rehearsal(Site):
     rehearsal = True
 
-    def acquire(self) -> list[Link]:
+    def links(self) -> list[Link]:
         command = [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
         return [Link(index, "local", command) for index in range(self.entry.spec["on"]["local"])]
 
@@ -73,7 +82,8 @@ class Slice(Site):
         self.tpu._owner, self.tpu._say = f"job-{entry.spec['fingerprint'][:24]}", say
         self.babysits = entry.spec["restarts"] is not None
 
-    def acquire(self) -> list[Link]:
+    def acquire(self) -> None:
+        self.tpu._api.tries = _PATIENT_TRIES
         if self.state.attempt is not None:  # A new babysitter, for a job that is under way.
             self.check()
         elif self.babysits:
@@ -82,8 +92,9 @@ class Slice(Site):
             self.tpu.create(timeout_seconds=_CAPACITY_SECONDS)
         self.tpu.wait(timeout_seconds=_CAPACITY_SECONDS)
         self.state.bill(True)
-        self.hosts = self.tpu.hosts
-        return self._links()
+
+    def _find_hosts(self) -> Hosts:
+        return self.tpu.hosts
 
     def _make_room(self) -> None:
         while (status := self.tpu.status()).state == "deleting":
@@ -96,9 +107,12 @@ class Slice(Site):
         deadline = time.monotonic() + seconds
         while True:
             try:
+                self.tpu._api.tries = 2  # The logs wait meanwhile.
                 status = self.tpu.status()
             except Refusal:
                 return False
+            finally:
+                self.tpu._api.tries = _PATIENT_TRIES
             if status.state in (*DEAD, *CHANGING):
                 raise Lost(f"{status.name} is {status.state}.")
             if status.state not in ("ready", "unknown"):
@@ -131,7 +145,7 @@ class Slice(Site):
                 return None
         except Error as error:
             order = self.tpu._order
-            how = delete_line(order.name, order.zones[0], order.project)
+            how = delete_line(order.name, order.zones, order.project)
             said = str(error) if "tpukit tpu delete" in str(error) else f"{error} {how}"
             return f"{order.name} may be left, and billed. {said}"
         cost = "is billed" if status.state == "ready" else "holds quota"

@@ -1,7 +1,7 @@
 """What exists in a project: a TPU's node and its queued resource, read as one."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
 from datetime import datetime
@@ -82,7 +82,7 @@ class Status(Displayable):
     @property
     def how_to_delete(self) -> str:
         project = (self.node or self.queue or {}).get("name", "/").split("/")[1]
-        return delete_line(self.name, self.zone, project)
+        return delete_line(self.name, [self.zone], project)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
@@ -106,8 +106,9 @@ class Status(Displayable):
         return (Problem("dead", "warning", message, self.how_to_delete),) * (self.state in DEAD)
 
 
-def delete_line(name: str, zone: str, project: str | None) -> str:
-    return f"Delete it with: tpukit tpu delete {name} --zone {zone} --project {project}"
+def delete_line(name: str, zones: Iterable[str], project: str | None) -> str:
+    places = " ".join(f"--zone {zone}" for zone in zones)
+    return f"Delete it with: tpukit tpu delete {name} {places} --project {project}"
 
 
 def _first_spec(queue: Resource | None) -> Resource:

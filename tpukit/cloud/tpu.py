@@ -190,7 +190,7 @@ class TPU(Displayable):
                 self._stop_jobs()
             deleted = self._provisioner.discard()
         except BaseException as second:
-            how = delete_line(self.name, self._order.zones[0], self._api.project)
+            how = delete_line(self.name, self._order.zones, self._api.project)
             (error or second).add_note(f"{self.name} may be left, and billed: {second} {how}")
             if error is None or not isinstance(second, Exception):
                 raise
