@@ -18,6 +18,7 @@ import pytest
 import tpukit as tk
 from tests.cloud.conftest import cell, until
 from tests.cloud.machines import kill, make_key, processes_of
+from tpukit.cli import main
 from tpukit.cloud import requirements, station
 from tpukit.widgets import cloud_lab, views
 
@@ -171,7 +172,7 @@ def test_bad_hosts_are_refused(options, message):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("jupyterlab"), reason="needs jupyterlab")
-def test_lab_needs_its_token_which_nothing_shows(hosts, machines, monkeypatch):
+def test_lab_needs_its_token_which_nothing_shows(hosts, machines, monkeypatch, capsys):
     lab = hosts.lab(host=1)
     token, address = lab.url.partition("token=")[2], f"http://127.0.0.1:{lab.port}"
     (machines[1].work / "mine.txt").touch()
@@ -203,6 +204,16 @@ def test_lab_needs_its_token_which_nothing_shows(hosts, machines, monkeypatch):
         taken.bind(("127.0.0.1", 0))
         with pytest.raises(tk.Error, match="is taken on this machine"):
             hosts.lab(host=1, port=taken.getsockname()[1])
+
+    def ctrl_c(lab):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tk.cloud.TPU, "hosts", hosts)
+    monkeypatch.setattr(type(lab), "open", ctrl_c)
+    assert main(["tpu", "lab", "mine", "--zone", "us-central1-a", "--host", "1"]) == 0
+    printed = str(capsys.readouterr())
+    assert ("with its token, in" in printed, token in printed) == (True, False)
+
     again = hosts.lab(host=1)
     assert again.url.endswith(token)
     again.stop()

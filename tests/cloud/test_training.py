@@ -1,11 +1,15 @@
 """`fit` through `launch`: real processes, with real collectives on loopback."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tpukit as tk
 from tests.cloud.conftest import cell, until
 from tests.support import blobs
+from tpukit.widgets import views
+from tpukit.widgets.cloud_panels import JobPanel
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +61,8 @@ def test_two_hosts_train_a_notebooks_keras_layer_as_one_does(request):
     x, y = blobs(96)
     work = cell(KERAS, X=x, Y=y)
     on_tensorflow = request.config.getoption("--keras") == "tensorflow"
+    if not on_tensorflow:  # A TPU's hosts have none, and Keras would spend seconds importing it.
+        Path("tensorflow.py").write_text("raise ImportError")
     job = tk.launch(work, on=2, args=["runs/shared"] if on_tensorflow else [])
     alone = work()
     hosts = job.result()
@@ -115,3 +121,7 @@ def test_a_preempted_pod_ends_with_the_weights_of_the_unbroken_run(api, pod, tmp
             np.testing.assert_allclose(weight, expected, atol=1e-4)
     assert (job.restarts, len(api.created), api.resources) == (1, 2, [])
     assert "finished at step 160" in str(job)
+    panel = JobPanel(job, by_itself=True)
+    assert "Finished at step 160 of 160" in panel._run.value
+    assert "image/png" in views.mimebundle(job)[0]
+    panel.close()

@@ -59,6 +59,7 @@ class Crew:
         views = attempt_each(self.links, look)
         before = [*state.conditions, *state.offsets]
         state.conditions = [condition(seen, state.attempt) for seen in views]
+        reporter = self._reporter(views)
         for index, seen in enumerate(views):
             if isinstance(seen, Error):
                 continue
@@ -73,12 +74,17 @@ class Crew:
                 self._endings[index] = text[-8000:]
                 found = dict.fromkeys([*state.notices, *_NOTICE.findall(text)])
                 state.notices = list(found)[:_MOST_NOTICES]
-            if seen["progress"] not in (None, self._progress):
+            if index == reporter and seen["progress"] != self._progress:
                 self._progress = seen["progress"]
                 write_whole(self.entry.folder / "progress.json", seen["progress"])
         if before != [*state.conditions, *state.offsets]:
             self.entry.save(state)
         return views
+
+    def _reporter(self, views: list[Seen]) -> int | None:
+        """Every host reports its run, and the first that does is shown."""
+        heard = ((index, seen) for index, seen in enumerate(views) if not isinstance(seen, Error))
+        return next((index for index, seen in heard if seen["progress"]), None)
 
     def _wait_for_exit(self, seconds: float) -> list[Seen]:
         """Until no process runs and all of their logs are here, or the time is up."""

@@ -4,6 +4,7 @@ import pickle
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tpukit import display
@@ -46,12 +47,17 @@ class Job(Displayable):
         return self._entry.state().cost_usd
 
     def progress(self) -> "Progress | None":
-        """The first host's run as its dashboard shows it, once there is one."""
+        """Its run as the dashboard shows it, once there is one."""
         if not (path := self._entry.folder / "progress.json").exists():
             return None
         from tpukit.training.progress import Progress
 
-        return Progress.from_json(path.read_text(encoding="utf-8"))
+        progress, status = Progress.from_json(path.read_text(encoding="utf-8")), self.status
+        if status == "stopped" and progress.status == "preempted":  # Both come as SIGTERM.
+            progress = replace(progress, status="stopped")
+        elif status != "running" and progress.status == "running":
+            progress = replace(progress, status="last seen")
+        return progress if progress.status == "running" else replace(progress, seconds_left=None)
 
     def log(self, host: int = 0) -> str:
         """All that one host has printed so far, over all restarts."""

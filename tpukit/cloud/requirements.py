@@ -25,7 +25,7 @@ def as_arguments(requirements: Requirements) -> list[str]:
         text = os.fspath(requirements)
         return (
             _read(Path(text).expanduser().resolve(), ())
-            if text.endswith((".txt", ".in"))
+            if text.lower().endswith((".txt", ".in"))
             else [text]
         )
     lines = list(requirements)

@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.util
+import inspect
 import json
 import linecache
 import os
@@ -48,13 +49,15 @@ class _JoinAtImport(importlib.abc.MetaPathFinder):
 
 
 def _join(jax: Any) -> None:
+    options = inspect.signature(jax.distributed.initialize).parameters
+    can_wait = "shutdown_timeout_seconds" in options  # Colab's JAX always waits five minutes.
     jax.distributed.initialize(
         os.environ["JAX_COORDINATOR_ADDRESS"],
         len(os.environ["TPUKIT_HOSTS"].split(",")),
         int(os.environ["TPUKIT_HOST_INDEX"]),
         cluster_detection_method="deactivate",
         initialization_timeout=_JOIN_SECONDS,
-        shutdown_timeout_seconds=_LEAVE_SECONDS,
+        **({"shutdown_timeout_seconds": _LEAVE_SECONDS} if can_wait else {}),
     )
     # Scripts written for pods call this themselves, and JAX refuses a second call.
     jax.distributed.initialize = lambda *args, **options: None

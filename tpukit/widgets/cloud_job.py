@@ -36,7 +36,7 @@ def summary_html(job: Job, state: State) -> str:
         ("Preemptions", str(state.preemptions)),
         ("Restarts", "off" if allowed is None else f"{state.restarts} of {allowed}"),
     ]
-    tiles += [("Job's cost so far", format_cost(state.cost_usd))] * ("tpu" in job._entry.spec["on"])
+    tiles += [("Cost so far", format_cost(state.cost_usd))] * ("tpu" in job._entry.spec["on"])
     by_condition: dict[str, list[int]] = {}
     for index, condition in enumerate(state.conditions):
         by_condition.setdefault(condition, []).append(index)
@@ -76,7 +76,8 @@ def log_html(job: Job, state: State, host: int | None) -> str:
 def drawing_of(job: Job) -> Callable[[Any], None] | None:
     """The run's curves under the job's facts. Trouble reads better as a card."""
     progress, card = job.progress(), job.card()
-    if progress is None or not progress.curves or card.problems:
+    troubled = any(problem.severity != "note" for problem in card.problems)
+    if progress is None or not progress.curves or troubled:
         return None
     from tpukit.widgets import pictures
     from tpukit.widgets.charts import metric_lines

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import ipywidgets
@@ -88,9 +87,8 @@ class JobPanel(Panel):
         if progress := self.job.progress():
             from tpukit.widgets.dashboard import summary_html
 
-            if progress.status == "running" and state.status != "running":
-                progress = replace(progress, status="last seen", seconds_left=None)
-            self._run.value = f'<div style="margin-top:12px">{summary_html(progress)}</div>'
+            run = summary_html(progress, cost=False)  # The job's own counts all of its restarts.
+            self._run.value = f'<div style="margin-top:12px">{run}</div>'
             marks = [step for step, _ in progress.rate_changes]
             self._curves.show(charts.metric_lines(progress.curves), marks)
         reveal(self._curves.widget, progress is not None)

@@ -26,7 +26,7 @@ def _share(fraction: float | None) -> str:
     return "unknown" if fraction is None else f"{fraction:.1%}"
 
 
-def summary_html(progress: Progress) -> str:
+def summary_html(progress: Progress, *, cost: bool = True) -> str:
     total = f" of {progress.total_steps:,}" if progress.total_steps else ""
     paused = progress.status not in ("new", "running")  # A job's panel outlives its run.
     doing = f"{progress.status.capitalize()} at" if paused else "Training:"
@@ -43,8 +43,10 @@ def summary_html(progress: Progress) -> str:
         ("Memory", format_bytes(memory) + (f" / {format_bytes(room)}" if memory and room else "")),
         ("Recompilations", f"{progress.recompilations:,}"),
         ("Last saved", f"step {progress.saved[0]:,}" if progress.saved else "never"),
-        ("Cost so far", "unknown" if progress.cost_usd is None else f"≈ ${progress.cost_usd:,.2f}"),
     ]
+    if cost:
+        usd = progress.cost_usd
+        rows.append(("Cost so far", "unknown" if usd is None else f"≈ ${usd:,.2f}"))
     metrics = [(name, format_number(value)) for name, value in progress.metrics.items()][:10]
     done = progress.step / progress.total_steps if progress.total_steps else None
     return (
