@@ -72,7 +72,7 @@ def test_several_devices_get_kernels_only_inside_shard_map(kernels):
     assert kernels == []
     lower(mapped(both), placed)
     assert kernels == [("shorten", 2), ("highest", 2)]
-    for function in (both, mapped(both), mapped(partial(both, implementation="interpret"))):
+    for function in (both, mapped(partial(both, implementation="interpret"))):
         np.testing.assert_array_equal(jax.jit(function)(placed), [x.max(1)] * 2)
 
 

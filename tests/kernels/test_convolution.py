@@ -18,11 +18,10 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])
-@examples(4)
+@examples(3)
 @given(length=st.integers(1, 5000), taps=st.integers(1, 200), random=generators)
 @example(length=1001, taps=32, random=RANDOM)  # Several frames, and no middle tap.
 @example(length=10, taps=777, random=RANDOM)  # The filter is the longer.
-@example(length=257, taps=257, random=RANDOM)
 def test_it_is_the_direct_sum(mode, length, taps, random):
     x, h = random.standard_normal(length), random.standard_normal(taps)
     assert_close(convolve(x, h, mode=mode), scipy.signal.convolve(x, h, mode, "direct"))

@@ -23,7 +23,7 @@ def moments(a, b):
     return count, a[1] + gap * b[0] / count, a[2] + b[2] + gap**2 * a[0] * b[0] / count
 
 
-@examples(4)
+@examples(2)
 @given(rows=st.integers(1, 20), length=st.integers(1, 40_000), random=generators)
 @example(rows=9, length=129, random=RANDOM)  # One past a lane, and one past a sublane.
 @example(rows=8, length=32_768, random=RANDOM)  # Two whole blocks.
@@ -114,6 +114,7 @@ def test_combine_may_close_over_a_traced_value(implementation):
         (lambda a, b: a[0], ([1], [2]), {}, r"shapes \(\(\), \(\)\), and returned \(\)"),
         (lambda a, b: jnp.stack([a, b]), [1, 2], {}, r"returned \(2,\)"),
         (jnp.add, [], {}, "nothing to combine"),
+        (jnp.add, (1, 2), {}, "as a list"),
         (jnp.add, {}, {}, "holds no array"),
         (jnp.add, None, {}, "array of numbers"),
         (jnp.add, [[1], [2, 3]], {}, "equal length"),

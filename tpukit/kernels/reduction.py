@@ -51,6 +51,11 @@ def reduce(
         shape = jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise Error(f"The arrays in x must broadcast together, and have shapes {shapes}.") from None
+    if not shape and not jax.tree_util.treedef_is_leaf(structure):
+        raise Error(
+            "x is a tuple or dict of single numbers, which is one element and would come back as "
+            "it is. To combine the numbers, pass them as a list or an array."
+        )
     if not isinstance(combine, Hashable):
         combine = partial(combine)
     return _reduce(arrays, combine, structure, _axes(axis, shape), implementation)
@@ -59,9 +64,9 @@ def reduce(
 def _axes(axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     rank = len(shape)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    whole = [each for each in given if isinstance(each, numbers.Integral) and each is not True]
+    whole = [each for each in given if isinstance(each, numbers.Integral)]
     axes = sorted({int(each) % rank for each in whole if -rank <= int(each) < rank})
-    if len(axes) != len(given):
+    if len(axes) != len(given) or isinstance(axis, bool):
         raise Error(f"axis={axis!r} must be None, or name different axes of the shape {shape}.")
     if not all(shape[each] for each in axes):
         raise Error(
