@@ -24,7 +24,11 @@ def reductions(x, on_device):
     ours = partial(kernels.reduce, x=on_device, axis=-1)
     peers = {"scipy.special.logsumexp": partial(scipy.special.logsumexp, x, axis=-1)}
     yield "reduce, logaddexp", partial(ours, jnp.logaddexp), peers
-    yield "reduce, hypot", partial(ours, jnp.hypot), {"np.hypot.reduce": lambda: np.hypot.reduce(x, -1)}
+    yield (
+        "reduce, hypot",
+        partial(ours, jnp.hypot),
+        {"np.hypot.reduce": lambda: np.hypot.reduce(x, -1)},
+    )
     yield "reduce, maximum", partial(ours, jnp.maximum), {"np.max": partial(x.max, -1)}
 
 
@@ -58,7 +62,11 @@ def convolutions(x, on_device):
             f"scipy.signal.{peer.__name__}": partial(peer, x, taps, axes=-1)
             for peer in (scipy.signal.oaconvolve, scipy.signal.fftconvolve)
         }
-        yield f"convolve, {length} taps", partial(kernels.convolve, on_device, jnp.asarray(taps)), peers
+        yield (
+            f"convolve, {length} taps",
+            partial(kernels.convolve, on_device, jnp.asarray(taps)),
+            peers,
+        )
 
 
 def timed(call):
@@ -94,7 +102,11 @@ def main():
     for shape in [(2, 2048)] if smoke else [(1, 1_000_003), (128, 8191)]:
         x = np.random.default_rng(0).standard_normal(shape, np.float32)
         on_device = jnp.asarray(x)
-        for name, ours, peers in (*reductions(x, on_device), *searches(x), *convolutions(x, on_device)):
+        for name, ours, peers in (
+            *reductions(x, on_device),
+            *searches(x),
+            *convolutions(x, on_device),
+        ):
             compare(name, shape, ours, peers, 1 if smoke else TURNS)
 
 
