@@ -1,17 +1,52 @@
+import importlib.util
+import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.downloads import need_model
 from tpukit.cli import main, tutorials
+from tpukit.planning import libtpu
 
 NOTEBOOKS = sorted(tutorials.notebook_folder().glob("*.ipynb"))
 
 
+def source(notebook, kind):
+    cells = json.loads(notebook.read_bytes())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == kind)
+
+
+def downloads(notebook):
+    """A tutorial says what it downloads, with a link to each model's page."""
+    pages = re.findall(
+        r"\(https://huggingface\.co/([\w-]+/[\w.-]+)\)", source(notebook, "markdown")
+    )
+    return sorted(set(pages))
+
+
+def heavy_imports(notebook):
+    statement = r"^\s*(?:import|from) (torch|transformers)\b"
+    return sorted(set(re.findall(statement, source(notebook, "code"), re.MULTILINE)))
+
+
+def case(notebook):
+    extra = heavy_imports(notebook) or downloads(notebook)
+    return pytest.param(notebook, id=notebook.stem, marks=[pytest.mark.torch] if extra else [])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_tutorial_passes_nbval(notebook, tmp_path):
+@pytest.mark.parametrize("notebook", [case(notebook) for notebook in NOTEBOOKS])
+def test_a_tutorial_passes_nbval(notebook, tmp_path, monkeypatch):
+    for module in heavy_imports(notebook):
+        if importlib.util.find_spec(module) is None:
+            pytest.skip(f"needs {module}")
+    if re.search(r"tk\.(preflight|advise)\(", source(notebook, "code")) and libtpu.find() is None:
+        pytest.skip("needs libtpu: tpukit preflight --install")
+    for name in downloads(notebook):
+        need_model(name, monkeypatch)
     # Lax, since strict mode cannot follow a live display: cells marked NBVAL_CHECK_OUTPUT count.
     assert "NBVAL_CHECK_OUTPUT" in notebook.read_text()
     copy = tmp_path / notebook.name
