@@ -59,7 +59,10 @@ def text(
         buckets = None
     documents = documents or ("files" if packed else "lines")
     check_choice("documents", documents, _DOCUMENT_BREAKS)
-    encode, end = _tokenizer(tokenizer, end_token, needs_end=label is None)
+    encode, end = encoder_of(tokenizer, end_token)
+    if end is None and label is None:
+        raise Error("This tokenizer names no token to end a document with. Pass end_token=.")
+    end = end or 0
 
     labels, names = None, None
     if column is None:
@@ -88,9 +91,8 @@ def _packed(tokens: np.ndarray, length: int, padding: int) -> Bucketed:
     return Bucketed(tokens, starts, lengths, np.full(len(starts), length), None, True, padding)
 
 
-def _tokenizer(
-    tokenizer: Any, end: int | None, *, needs_end: bool
-) -> tuple[Callable[[str], np.ndarray], int]:
+def encoder_of(tokenizer: Any, end: int | None) -> tuple[Callable[[str], np.ndarray], int | None]:
+    """From text to ids, and the token that ends a document: `end`, or the tokenizer's own."""
     end = None if end is None else check_count("end_token", end, minimum=0)
     if isinstance(tokenizer, str) and tokenizer == "bytes":
         return lambda document: np.frombuffer(document.encode(), np.uint8), end or 0
@@ -106,8 +108,6 @@ def _tokenizer(
         own = getattr(tokenizer, name, None)
         own = own() if callable(own) else own
         end = own if end is None and isinstance(own, int) and own >= 0 else end
-    if end is None and needs_end:
-        raise Error("This tokenizer names no token to end a document with. Pass end_token=.")
 
     def encode(document: str) -> np.ndarray:
         result = function(document)
@@ -116,7 +116,7 @@ def _tokenizer(
             raise Error(f"The tokenizer gave {result!r:.60}. It must give a list of whole numbers.")
         return ids.astype(np.int32)
 
-    return encode, end or 0
+    return encode, end
 
 
 def _from_files(source: Any, breaks: str | None, encoding: str | None) -> tuple[str, list[str]]:

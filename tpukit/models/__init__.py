@@ -1,5 +1,8 @@
-"""Small Flax NNX models, sized from the data."""
+"""Flax NNX models: small ones sized from the data, and GPT-2."""
 
+from tpukit.models.gpt import gpt2
 from tpukit.models.small import CNN, MLP, cnn, mlp
+from tpukit.models.tokenizer import gpt2_tokenizer
+from tpukit.models.transformer import GPT2
 
-__all__ = ["CNN", "MLP", "cnn", "mlp"]
+__all__ = ["CNN", "GPT2", "MLP", "cnn", "gpt2", "gpt2_tokenizer", "mlp"]

@@ -14,7 +14,7 @@ from flax import nnx
 from tpukit.data.adapt import as_data, first_batch
 from tpukit.data.dataset import Dataset
 from tpukit.errors import Error, check_count
-from tpukit.runtime import live_runtime
+from tpukit.models.options import check_dropout, seeded_rngs
 
 
 class MLP(nnx.Module):
@@ -80,7 +80,7 @@ def mlp(data: Any, *, hidden: Sequence[int] = (128,), dropout: float = 0.0, seed
     """A perceptron for this data, with one output a class, or one a number to predict."""
     shape, outputs = _sizes(data)
     sizes = [math.prod(shape), *_widths("hidden", hidden), outputs]
-    return MLP(sizes, dropout=_rate(dropout), rngs=_rngs(seed))
+    return MLP(sizes, dropout=check_dropout(dropout), rngs=seeded_rngs(seed))
 
 
 def cnn(
@@ -112,25 +112,13 @@ def cnn(
         outputs,
         filters=filters,
         hidden=_widths("hidden", hidden),
-        dropout=_rate(dropout),
-        rngs=_rngs(seed),
+        dropout=check_dropout(dropout),
+        rngs=seeded_rngs(seed),
     )
-
-
-def _rngs(seed: int) -> nnx.Rngs:
-    # The first array starts JAX wherever it lands, so check the accelerator before making one.
-    live_runtime("jax")
-    return nnx.Rngs(check_count("seed", seed, minimum=0))
 
 
 def _widths(name: str, widths: Sequence[int] | int) -> list[int]:
     return [check_count(name, width) for width in np.atleast_1d(widths).tolist()]
-
-
-def _rate(dropout: float) -> float:
-    if not 0 <= dropout < 1:
-        raise Error(f"dropout={dropout!r} must be at least 0 and less than 1.")
-    return dropout
 
 
 def _sizes(data: Any) -> tuple[tuple[int, ...], int]:

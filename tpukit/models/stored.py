@@ -2,17 +2,21 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from flax import nnx
 
 from tpukit.errors import Error
 from tpukit.models.small import CNN, MLP
+from tpukit.models.transformer import GPT2, Config
 
 _KINDS: dict[str, Any] = {"mlp": MLP, "cnn": CNN}
 
 
 def describe(model: Any) -> dict[str, Any] | None:
+    if type(model) is GPT2:
+        return {"kind": "gpt2", "config": asdict(model.config)}
     for kind, made_by in _KINDS.items():
         if type(model) is made_by:
             return {"kind": kind, "config": json.loads(model._arguments)}
@@ -20,6 +24,8 @@ def describe(model: Any) -> dict[str, Any] | None:
 
 
 def factory(described: dict[str, Any]) -> Callable[[], Any]:
+    if described["kind"] == "gpt2":
+        return lambda: GPT2(Config(**described["config"]), rngs=nnx.Rngs(0))
     if described["kind"] not in _KINDS:
         raise Error(f"this tpukit has no model {described['kind']!r}")
     return lambda: _KINDS[described["kind"]](**described["config"], rngs=nnx.Rngs(0))

@@ -1,0 +1,144 @@
+import math
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import tpukit as tk
+from tests.models import reference
+from tests.support import on_eight, values
+
+TOKENS = np.random.default_rng(1).integers(40, size=(2, 16))
+forward = jax.jit(lambda model, tokens: model(tokens))
+
+
+def text_of(ids, folder, length=16):
+    (path := folder / "text.txt").write_text(" ".join(map(str, ids)))
+    return tk.data.text(
+        path, tokenizer=lambda text: list(map(int, text.split())), end_token=0, length=length
+    )
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_logits_match_numpy(folder, scan):
+    model = tk.models.gpt2(pretrained=folder, scan=scan, remat=not scan)
+    expected = [reference.logits(row) for row in TOKENS]
+    np.testing.assert_allclose(forward(model, TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters"),
+    [("124M", 124_439_808), ("355M", 354_823_168), ("774M", 774_030_080), ("1.5B", 1_557_611_200)],
+)
+def test_sizes_have_the_published_parameter_counts(size, parameters):
+    shapes = jax.eval_shape(lambda: tk.models.gpt2(size))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) == parameters
+    assert shapes.config.scan == shapes.config.remat == (size != "124M")
+
+
+@pytest.mark.slow
+def test_remat_and_scan_change_the_memory_and_not_the_gradient(folder):
+    def differentiate(**options):
+        model = tk.models.gpt2(pretrained=folder, **options)
+        saved = jax.eval_shape(lambda model: jax.vjp(lambda m: m(TOKENS), model)[1], model)
+        gradient = jax.jit(jax.grad(lambda model: model(TOKENS).var()))(model)
+        return gradient.tokens.embedding[...], sum(leaf.size for leaf in jax.tree.leaves(saved))
+
+    (plain, much), (lean, little) = differentiate(), differentiate(remat=True, scan=True)
+    np.testing.assert_allclose(lean, plain, atol=1e-5)
+    assert little < 0.6 * much
+
+
+@pytest.mark.slow
+def test_perplexity_counts_every_token_once_and_a_run_opens(model, tmp_path):
+    ids = np.random.default_rng(2).integers(1, 40, size=75)  # The last of five examples is short.
+    data = text_of(ids, tmp_path)
+    options = {"steps": 1, "batch_size": 2, "learning_rate": 0, "directory": tmp_path / "run"}
+    run = tk.fit(model, data, validation=data, **options)
+    ids, scores = np.append(ids, 0), []
+    for start in range(0, 75, 16):
+        x, y = ids[:-1][start : start + 16], ids[1:][start : start + 16]
+        scores += list(reference.log_softmax(reference.logits(x))[np.arange(len(y)), y])
+    expected = pytest.approx(math.exp(-np.mean(scores)), rel=1e-5)
+    assert values(run, "val_perplexity") == [expected]
+    progress = run.progress()
+    assert progress.tokens_per_second == pytest.approx(progress.examples_per_second * 15)
+    assert "tokens/s" in str(run.card())
+
+    opened = tk.Run.open(tmp_path / "run")
+    assert opened.evaluate(data).metrics["perplexity"] == expected
+    assert opened.model.config == model.config
+
+
+@pytest.mark.slow
+@on_eight
+def test_a_factory_learns_with_fsdp_in_half_precision(tmp_path, devices):
+    shape = {"layers": 2, "width": 32, "heads": 2, "context": 16, "vocabulary": 8}
+    data = text_of(list(range(1, 8)) * 40, tmp_path)
+    run = tk.fit(
+        lambda: tk.models.gpt2(**shape, scan=True, remat=True, dropout=0.1),
+        data,
+        steps=40,
+        batch_size=8,
+        learning_rate=0.01,
+        sharding="fsdp",
+        precision="bfloat16",
+    )
+    assert values(run)[0] == pytest.approx(math.log(8), abs=0.2)
+    assert run.precision == "bfloat16"
+    assert run.model.blocks.mlp_in.kernel[...].addressable_shards[0].data.shape == (2, 32, 16)
+    assert run.model.generate([5, 6], tokens=5, temperature=0) == [5, 6, 7, 1, 2, 3, 4]
+
+
+@on_eight
+def test_pretrained_weights_go_straight_to_their_shards(folder, runtimes, devices):
+    from tpukit.tasks.flax_nnx import create_sharded
+    from tpukit.tasks.placement import Placement
+
+    placement = Placement(runtimes[8].mesh, fsdp=True)
+    model = create_sharded(lambda: tk.models.gpt2(pretrained=folder, scan=True), placement)
+    kernel = model.blocks.mlp_in.kernel[...]
+    assert kernel.addressable_shards[0].data.shape == (2, 32, 16)
+    np.testing.assert_array_equal(kernel[1], reference.WEIGHTS["h.1.mlp.c_fc.weight"])
+
+
+def test_dropout_acts_only_in_training(folder):
+    model = tk.models.gpt2(pretrained=folder, dropout=0.5, scan=True)
+    twice = nnx.jit(lambda model: (model(TOKENS), model(TOKENS)))
+    assert not np.allclose(*twice(model))
+    model.eval()
+    np.testing.assert_allclose(twice(model)[0][0], reference.logits(TOKENS[0]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": "124m"}, "Did you mean '124M'"),
+        ({"size": "distilgpt2"}, "pretrained="),
+        ({"size": "124M", "pretrained": "gpt2"}, "leave out size="),
+        ({"context": 64, "pretrained": "gpt2"}, "leave out context="),
+        ({"width": 100, "heads": 3}, "multiple of heads"),
+        ({"layers": 0}, "layers=0"),
+        ({"scan": "no"}, "True or False"),
+        ({"dropout": "0.1"}, "less than 1"),
+    ],
+)
+def test_bad_options_are_explained(options, message):
+    with pytest.raises(tk.Error, match=message):
+        tk.models.gpt2(**options)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ("Once upon", "model.generate"),
+        (np.zeros((1, 4)), "got float64"),
+        (np.zeros((1, 17), int), "length=16"),
+        (np.array([[1, 40]]), "the token 40"),
+        (np.array([[-1]]), "the token -1"),
+    ],
+)
+def test_bad_inputs_are_explained(model, tokens, message):
+    with pytest.raises(tk.Error, match=message):
+        model(tokens)

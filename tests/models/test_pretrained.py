@@ -1,0 +1,130 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tpukit as tk
+from tests.downloads import need_model
+from tests.models.reference import WEIGHTS, write_model
+from tests.support import serving
+
+TEXT = "Naïve café owners don't read  tabs\tor 東京 🙂.\n\nThe end<|endoftext|>of it"
+
+
+def test_shards_prefixes_masks_and_half_precision_load(tmp_path):
+    write_model(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    stored = {f"transformer.{name}": value.astype(jnp.bfloat16) for name, value in WEIGHTS.items()}
+    stored |= {"transformer.h.0.attn.bias": np.tri(16), "lm_head.weight": WEIGHTS["wte.weight"]}
+    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(stored)}
+    for file in set(files.values()):
+        save_file({name: stored[name] for name in stored if files[name] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    bias = tk.models.gpt2(pretrained=str(tmp_path)).blocks.layers[1].attention_in.bias[...]
+    assert bias.dtype == np.float32
+    np.testing.assert_allclose(bias, WEIGHTS["h.1.attn.c_attn.bias"], rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "bert"}, "not a GPT-2"),
+        ({"activation_function": "relu"}, "outputs would be wrong"),
+        ({"tie_word_embeddings": False}, "outputs would be wrong"),
+        ({"n_layer": "2"}, "n_layer is '2'"),
+        ({"n_layer": 3}, r"h\.2\..* is missing"),
+        ({"n_layer": 1}, r"h\.1\..* has no place"),
+        ({"vocab_size": 41}, r"wte.weight is float32\[40, 32\]"),
+    ],
+)
+def test_another_kind_of_model_is_refused(tmp_path, settings, message):
+    with pytest.raises(tk.Error, match=message):
+        tk.models.gpt2(pretrained=write_model(tmp_path, **settings))
+
+
+def test_missing_and_damaged_files_are_explained(tmp_path):
+    def refused(message, source=tmp_path):
+        with pytest.raises(tk.Error, match=message):
+            tk.models.gpt2(pretrained=source)
+
+    refused("has no config.json")
+    refused("There is no folder", tmp_path / "absent")
+    refused("There is no folder", "./absent")
+    weights = write_model(tmp_path) / "model.safetensors"
+    refused("is a file", weights)
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("model.safetensors cannot be read")
+    weights.rename(tmp_path / "pytorch_model.bin")
+    refused("never loaded")
+    (tmp_path / "config.json").write_text("{")
+    refused("config.json cannot be read")
+
+
+def test_a_name_downloads_once_and_failures_are_explained(folder, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def respond(request):
+        if not request.path.startswith("/someone/small/"):
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if not (file := folder / request.path.rpartition("/")[2]).exists():
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40}, b""
+        return 200, {"ETag": f'"{file.stem}"', "X-Repo-Commit": "a" * 40}, file.read_bytes()
+
+    with serving(respond) as server:
+        handler = server.RequestHandlerClass
+        handler.do_HEAD = handler.do_GET
+        options = {"endpoint": f"http://{server.address}", "token": False}
+        download = hub.hf_hub_download
+        monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(hub, "hf_hub_download", lambda *given: download(*given, **options))
+        assert tk.models.gpt2(pretrained="someone/small").config.vocabulary == 40
+        with pytest.raises(tk.Error, match="neither a folder here nor a model"):
+            tk.models.gpt2(pretrained="someone/else")
+        with pytest.raises(tk.Error, match="neither tokenizer.json"):
+            tk.models.gpt2_tokenizer("someone/small")
+    options["local_files_only"] = True
+    assert tk.models.gpt2(pretrained="someone/small").config.vocabulary == 40
+    with pytest.raises(tk.Error, match="could not be reached"):
+        tk.models.gpt2(pretrained="someone/else")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_tokenizer_from_a_folder_feeds_text_data(tmp_path, whole):
+    trained = pytest.importorskip("tokenizers").ByteLevelBPETokenizer()
+    trained.train_from_iterator([TEXT] * 2, special_tokens=["<|endoftext|>"], show_progress=False)
+    expected = trained.encode(TEXT).ids
+    trained.enable_truncation(4)
+    trained.save(str(tmp_path / "tokenizer.json")) if whole else trained.save_model(str(tmp_path))
+    tokenizer = tk.models.gpt2_tokenizer(tmp_path)
+    assert tokenizer.encode(TEXT) == expected
+    assert tokenizer.decode(np.array(expected)) == TEXT
+    (tmp_path / "story.txt").write_bytes(TEXT.encode())
+    data = tk.data.text(tmp_path / "story.txt", tokenizer=tokenizer, length=len(expected))
+    assert data[0]["y"].tolist() == [*expected[1:], tokenizer.eos_token_id]
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "scan"), [("distilbert/distilgpt2", False), ("openai-community/gpt2", True)]
+)
+def test_published_models_match_transformers(name, scan, monkeypatch):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    need_model(name, monkeypatch)
+    tokenizer = tk.models.gpt2_tokenizer(name)
+    ids = tokenizer.encode(TEXT)
+    assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(TEXT)
+
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(name).eval()
+    ours = tk.models.gpt2(pretrained=name, scan=scan)
+    with torch.no_grad():
+        expected = theirs(torch.tensor([ids])).logits.numpy()
+    logits = jax.jit(lambda model: model(np.array([ids])))(ours)
+    print("largest difference", abs(logits - expected).max())
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    if not scan:
+        greedy = theirs.generate(torch.tensor([ids[:5]]), max_new_tokens=8, do_sample=False)
+        assert ours.generate(ids[:5], tokens=8, temperature=0) == greedy[0].tolist()

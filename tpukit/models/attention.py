@@ -1,0 +1,93 @@
+"""Causal attention, by the kernel that suits the device. Arrays are batch x time x heads x size."""
+
+import math
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+_TPU_TILE = 128
+_TPU_BLOCKS = (512, 256, _TPU_TILE)
+
+
+def causal_attention(query: jax.Array, key: jax.Array, value: jax.Array, *, fused: bool) -> Any:
+    """A fused kernel never holds the time x time scores. Where none applies, this is plain XLA."""
+    kernel = choose_kernel(query) if fused else "xla"
+    if kernel == "pallas":
+        return _on_each_device(flash_attention, query, key, value)
+    if kernel == "cudnn":
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation="cudnn"
+        )
+    return attend(query, key, value, start=0)
+
+
+def choose_kernel(query: Any) -> str:
+    """It goes by the mesh that the step is traced for, which in preflight is not this machine's."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty and jax.device_count() > 1:
+        return "xla"  # A kernel must be told how its inputs are divided, and only a mesh says.
+    device: Any = jax.devices()[0]
+    kind = (mesh.abstract_device or device).device_kind
+    _, length, _, size = query.shape
+    if size > 128 or size % 8:
+        return "xla"
+    if kind.startswith("TPU"):
+        old = re.match(r"TPU v[23]\b", kind)  # Pallas has no bfloat16 products for those.
+        return "xla" if old or length < _TPU_TILE or query.dtype == jnp.float16 else "pallas"
+    if kind == device.device_kind and query.dtype in (jnp.bfloat16, jnp.float16):
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        if major.isdigit() and int(major) >= 8:  # Ampere or later. AMD's is a name.
+            return "cudnn"
+    return "xla"
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, start: Any) -> jax.Array:
+    """Plain attention, where the first query is at the place `start` among the keys."""
+    query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
+    scaled = query / math.sqrt(query.shape[-1])
+    scores = jnp.einsum("bhqd,bhkd->bhqk", scaled, key, preferred_element_type=jnp.float32)
+    seen = jnp.arange(key.shape[2]) <= start + jnp.arange(query.shape[2])[:, None]
+    shares = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)).astype(value.dtype)
+    return jnp.einsum("bhqk,bhkd->bhqd", shares, value).swapaxes(1, 2)
+
+
+def flash_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """JAX's Pallas kernel for TPUs, on one device's rows."""
+    from jax.experimental.pallas.ops.tpu import flash_attention as flash
+
+    _, length, _, size = query.shape
+    # No real token attends to what comes after it, so padding at the end needs no mask.
+    padding = ((0, 0), (0, 0), (0, -length % _TPU_TILE), (0, 0))
+    query, key, value = (jnp.pad(each.swapaxes(1, 2), padding) for each in (query, key, value))
+    block = next(block for block in _TPU_BLOCKS if query.shape[2] % block == 0)
+    blocks = dict.fromkeys(flash.BlockSizes.__dataclass_fields__, block) | {"block_b": 1}
+    mixed = flash.flash_attention(
+        query, key, value, causal=True, sm_scale=size**-0.5, block_sizes=flash.BlockSizes(**blocks)
+    )
+    return mixed[:, :, :length].swapaxes(1, 2)
+
+
+def _on_each_device(kernel: Any, *arrays: jax.Array) -> jax.Array:
+    """XLA cannot divide a Pallas kernel among devices by itself."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.are_all_axes_manual:
+        return kernel(*arrays)
+    rows = _rows(arrays[0])
+    divide = partial(jax.shard_map, in_specs=rows, out_specs=rows, check_vma=False)
+    return divide(kernel)(*arrays)
+
+
+def by_rows(array: jax.Array) -> jax.Array:
+    """Keep an activation divided by example. Under FSDP, XLA might divide it as the weights are."""
+    rows = _rows(array)
+    return jax.lax.with_sharding_constraint(array, rows) if rows else array
+
+
+def _rows(array: jax.Array) -> PartitionSpec:
+    mesh = jax.sharding.get_abstract_mesh()
+    divides = "data" in mesh.auto_axes and len(array) % mesh.shape["data"] == 0
+    return PartitionSpec("data") if divides else PartitionSpec()

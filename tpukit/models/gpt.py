@@ -1,0 +1,88 @@
+"""`gpt2`: a GPT-2 of a named size, or with published weights."""
+
+from functools import partial
+from typing import Any
+
+from tpukit.errors import Error, check_choice, check_count
+from tpukit.models import published
+from tpukit.models.hub import Pretrained
+from tpukit.models.options import check_dropout, seeded_rngs
+from tpukit.models.transformer import GPT2, Config
+
+_SHAPE = ("layers", "width", "heads", "context", "vocabulary")
+_SIZES = {
+    "tiny": (4, 128, 4, 256, 256),
+    "124M": (12, 768, 12, 1024, 50257),
+    "355M": (24, 1024, 16, 1024, 50257),
+    "774M": (36, 1280, 20, 1024, 50257),
+    "1.5B": (48, 1600, 25, 1024, 50257),
+}
+_MOST_PLAIN_LAYERS = 12
+
+
+def gpt2(
+    size: str | None = None,
+    *,
+    pretrained: Pretrained | None = None,
+    layers: int | None = None,
+    width: int | None = None,
+    heads: int | None = None,
+    context: int | None = None,
+    vocabulary: int | None = None,
+    dropout: float = 0.0,
+    remat: bool | None = None,
+    scan: bool | None = None,
+    fused_attention: bool = True,
+    seed: int = 0,
+) -> GPT2:
+    """A GPT-2 language model, for data from `data.text`.
+
+    Args:
+        size: "tiny" (the default, for bytes), "124M", "355M", "774M" or "1.5B", with new weights.
+        pretrained: Or a Hugging Face name, such as "openai-community/gpt2", or a folder.
+        layers: This and the next four change the size. `context` is the longest example in tokens.
+        dropout: Of the embeddings, and of what each block adds.
+        remat: Compute each block again for its gradients, to save memory for a third more work.
+        scan: Compile one block for all layers. Both this and `remat` are on above 12 layers.
+        fused_attention: Use the device's fused kernel where it has one; False for plain XLA.
+    """
+    given = zip(_SHAPE, (layers, width, heads, context, vocabulary), strict=True)
+    changes = {name: check_count(name, value) for name, value in given if value is not None}
+    switches = {"remat": remat, "scan": scan, "fused_attention": fused_attention}
+    for name, value in switches.items():
+        if value not in (None, True, False):
+            raise Error(f"{name}={value!r} must be True or False.")
+    dropout, rngs = check_dropout(dropout), seeded_rngs(seed)
+    if pretrained is None:
+        shape, read = _named("tiny" if size is None else size) | changes, None
+    elif size is not None or changes:
+        option = "size" if size is not None else next(iter(changes))
+        raise Error(f"A pretrained model has its own shape, so leave out {option}=.")
+    else:
+        shape = published.read_settings(pretrained)
+        read = partial(published.read_weights, pretrained, shape["layers"])
+    if shape["width"] % shape["heads"]:
+        raise Error(
+            f"A width of {shape['width']} cannot be divided among {shape['heads']} heads. Make "
+            "width= a multiple of heads=."
+        )
+    # By size and not by device, so that a checkpoint and a preflight hold on any machine.
+    deep = shape["layers"] > _MOST_PLAIN_LAYERS
+    config = Config(
+        **shape,
+        dropout=dropout,
+        remat=deep if remat is None else bool(remat),
+        scan=deep if scan is None else bool(scan),
+        fused_attention=bool(fused_attention),
+    )
+    return GPT2(config, rngs=rngs, read=read)
+
+
+def _named(size: Any) -> dict[str, Any]:
+    if not isinstance(size, str) or "/" in size or "gpt" in size.lower():
+        raise Error(
+            f"{size!r:.60} is not a size. Give one of {', '.join(map(repr, _SIZES))}; for "
+            'published weights, write gpt2(pretrained="openai-community/gpt2").'
+        )
+    check_choice("size", size, _SIZES)
+    return dict(zip(_SHAPE, _SIZES[size], strict=True))

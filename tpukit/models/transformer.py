@@ -1,0 +1,214 @@
+"""The GPT-2 network. NNX modules are pytrees, so JAX's own scan and remat apply to its blocks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from tpukit.errors import Error, check_count
+from tpukit.models import sampling
+from tpukit.models.attention import attend, by_rows, causal_attention
+
+_DEVIATION = 0.02  # Of the first weights, as in the published models.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A stored run holds these fields, so a new one needs a default."""
+
+    layers: int
+    width: int
+    heads: int
+    context: int
+    vocabulary: int
+    epsilon: float = 1e-5
+    dropout: float = 0.0
+    remat: bool = False
+    scan: bool = False
+    fused_attention: bool = True
+
+
+class Block(nnx.Module):
+    """Attention, then a perceptron, each added to a stream that stays float32 at any precision."""
+
+    def __init__(self, config: Config, key: jax.Array) -> None:
+        rngs, width = nnx.Rngs(key), config.width
+        linear = partial(nnx.Linear, kernel_init=nnx.initializers.normal(_DEVIATION), rngs=rngs)
+        # What adds to the stream starts smaller, so that the stream does not grow with depth.
+        smaller = nnx.initializers.normal(_DEVIATION / math.sqrt(2 * config.layers))
+        self.heads, self.dropout = config.heads, config.dropout
+        self.attention_norm = _norm(config, rngs)
+        self.attention_in = linear(width, 3 * width)
+        self.attention_out = linear(width, width, kernel_init=smaller)
+        self.mlp_norm = _norm(config, rngs)
+        self.mlp_in = linear(width, 4 * width)
+        self.mlp_out = linear(4 * width, width, kernel_init=smaller)
+
+    def __call__(self, x: jax.Array, attention: Callable[..., Any], keys: Any = None) -> jax.Array:
+        """`keys` are two random keys for dropout, or None for none."""
+        joined = by_rows(self.attention_in(self.attention_norm(x)))
+        mixed = attention(*jnp.split(joined.reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2))
+        x = by_rows(x + self._drop(self.attention_out(mixed.reshape(x.shape)), keys, 0))
+        hidden = jax.nn.gelu(by_rows(self.mlp_in(self.mlp_norm(x))), approximate=True)
+        return by_rows(x + self._drop(self.mlp_out(hidden), keys, 1))
+
+    def _drop(self, x: jax.Array, keys: Any, index: int) -> jax.Array:
+        if keys is None:
+            return x
+        kept = jax.random.bernoulli(keys[index], 1 - self.dropout, x.shape)
+        return jnp.where(kept, x / (1 - self.dropout), 0)
+
+
+def _norm(config: Config, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # The fast variance cancels badly, and the published models have activations in the thousands.
+    return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+@partial(jax.jit, static_argnums=0)
+def _new_block(config: Config, key: jax.Array) -> Block:
+    return Block(config, key)
+
+
+def _new_parts(config: Config, key: jax.Array) -> dict[str, Any]:
+    rngs, keys = nnx.Rngs(key), jax.random.split(key, config.layers)
+    embed = partial(nnx.Embed, embedding_init=nnx.initializers.normal(_DEVIATION), rngs=rngs)
+    block = partial(_new_block, config)
+    return {
+        "tokens": embed(config.vocabulary, config.width),
+        "positions": embed(config.context, config.width),
+        "blocks": jax.vmap(block)(keys) if config.scan else list(map(block, keys)),
+        "norm": _norm(config, rngs),
+    }
+
+
+class GPT2(nnx.Module):
+    """Gives float32 logits for the next token at each place. Make one with `gpt2`.
+
+    With `config.scan`, `blocks` is one `Block` whose weights have a leading axis for the layers.
+    """
+
+    def __init__(
+        self, config: Config, *, rngs: nnx.Rngs, read: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`read` turns a tree of the weights' shapes into weights, in place of random ones."""
+        make = partial(_new_parts, config, rngs.params())
+        parts = make() if read is None else read(jax.eval_shape(make))
+        self.config = config
+        self.tokens, self.positions, self.norm = parts["tokens"], parts["positions"], parts["norm"]
+        self.blocks = parts["blocks"] if config.scan else nnx.Sequential(*parts["blocks"])
+        self.dropout = nnx.Dropout(config.dropout, rngs=rngs) if config.dropout else None
+
+    def __call__(self, tokens: Any) -> jax.Array:
+        self._check(tokens)
+        config, keys = self.config, None
+        x = self._embed(tokens, 0)
+        if (dropout := self.dropout) is not None and not dropout.deterministic:
+            stream: Any = dropout.rngs
+            x, keys = dropout(x), jax.random.split(stream(), (config.layers, 2))
+        attention = partial(causal_attention, fused=config.fused_attention)
+
+        def layer(x: jax.Array, block: Block, keys: Any) -> tuple[jax.Array, None]:
+            return block(x, attention, keys), None
+
+        if config.remat:
+            layer = jax.checkpoint(layer, prevent_cse=not config.scan)
+        if config.scan:
+            x, _ = jax.lax.scan(lambda x, each: layer(x, *each), x, (self.blocks, keys))
+        else:
+            for index, block in enumerate(self.blocks.layers):
+                x, _ = layer(x, block, None if keys is None else keys[index])
+        return self._logits(x)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        tokenizer: Any = "bytes",
+        tokens: int = 50,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        end_token: int | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """The prompt and a continuation of it: text for text, and a list of ids for ids.
+
+        Args:
+            tokenizer: The one that the data had: "bytes", or one with `.encode` and `.decode`.
+            tokens: How many to add at most.
+            temperature: 0 always takes the likeliest token; above 1 is wilder than the model.
+            top_k: Choose among only this many of the likeliest tokens.
+            top_p: Choose among the fewest likeliest tokens whose probabilities add up to this.
+            end_token: Stop before this token; for text, the tokenizer's own by default.
+        """
+        choose = sampling.Chooser(temperature, top_k, top_p, seed)
+        count = check_count("tokens", tokens, minimum=0)
+        return sampling.generate(self, prompt, tokenizer, count, choose, end_token)
+
+    def _empty_cache(self, length: int) -> Any:
+        """Each layer's keys and values for one sequence."""
+        config = self.config
+        shape = (1, length, config.heads, config.width // config.heads)
+        if config.scan:
+            return tuple(jnp.zeros((config.layers, *shape)) for _ in "kv")
+        return [tuple(jnp.zeros(shape) for _ in "kv") for _ in range(config.layers)]
+
+    def _extend(self, cache: Any, tokens: jax.Array, start: Any, last: Any) -> tuple[Any, Any]:
+        """Take in tokens from the place `start` on. Gives the cache, and the logits at `last`."""
+
+        def layer(x: jax.Array, each: tuple[Block, Any]) -> tuple[jax.Array, Any]:
+            block, held = each
+
+            def attention(query: jax.Array, *new: jax.Array) -> jax.Array:
+                nonlocal held
+                held = tuple(
+                    jax.lax.dynamic_update_slice_in_dim(old, part.astype(old.dtype), start, 1)
+                    for old, part in zip(held, new, strict=True)
+                )
+                return attend(query, *held, start=start)
+
+            x = block(x, attention)
+            return x, held
+
+        x = self._embed(tokens[None], start)
+        if self.config.scan:
+            x, cache = jax.lax.scan(layer, x, (self.blocks, cache))
+        else:
+            cache = list(cache)
+            for index, block in enumerate(self.blocks.layers):
+                x, cache[index] = layer(x, (block, cache[index]))
+        return cache, self._logits(x[:, last])[0]
+
+    def _embed(self, tokens: Any, start: Any) -> jax.Array:
+        places = jax.lax.dynamic_slice_in_dim(self.positions.embedding[...], start, tokens.shape[1])
+        return by_rows(self.tokens(tokens) + places)
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        """The output layer shares the embeddings, and takes the precision that `fit` gave blocks."""
+        first = self.blocks if self.config.scan else self.blocks.layers[0]
+        dtype = first.mlp_in.dtype or x.dtype
+        x, table = self.norm(x).astype(dtype), self.tokens.embedding[...].astype(dtype)
+        return by_rows(jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32))
+
+    def _check(self, tokens: Any) -> None:
+        shape, config = getattr(tokens, "shape", None), self.config
+        if shape is None or len(shape) != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            got = type(tokens).__name__ if shape is None else f"{tokens.dtype}{list(shape)}"
+            raise Error(
+                f"GPT-2 takes an array of token ids, examples x length, and got {got}. Make the "
+                "data with tk.data.text; to continue a text, use model.generate(text)."
+            )
+        if shape[1] > config.context:
+            raise Error(
+                f"These examples are {shape[1]:,} tokens long, and the model's context is "
+                f"{config.context:,}. Give tk.data.text length={config.context}, or give a new "
+                f"model context={shape[1]}."
+            )
+        if not isinstance(tokens, jax.core.Tracer):
+            sampling.check_ids(np.asarray(tokens), config.vocabulary)
