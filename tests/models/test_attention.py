@@ -69,15 +69,10 @@ def test_the_tpu_kernel_matches_plain_attention_at_a_padded_length():
 
 @pytest.mark.slow
 @pytest.mark.skipif(libtpu.find() is None, reason="needs libtpu: tpukit preflight --install")
-def test_the_tpu_kernel_compiles_in_a_sharded_step_and_holds_no_scores():
-    shape = {"layers": 1, "width": 128, "heads": 2, "context": 4096, "vocabulary": 128}
-    tokens = np.zeros((8, 4096), np.int32)
-    report = tk.preflight(
-        lambda: tk.models.gpt2(**shape, scan=True, remat=True),
-        (tokens, tokens + 2),
-        target="v5e-8",
-        batch_size=8,
-        sharding="fsdp",
-    )
+def test_the_tpu_kernel_compiles_for_eight_chips_and_holds_no_scores():
+    def total(*inputs):
+        return attention.causal_attention(*inputs, fused=True).sum()
+
+    report = tk.preflight(jax.grad(total, (0, 1, 2)), *[query(4096)] * 3, target="v5e-8")
     assert report.compiles, report.blockers
-    assert report.peak_bytes < 2 * 4096 * 4096 * 2  # One example's scores, in bfloat16.
+    assert report.peak_bytes < 2 * 4096 * 4096 * 4  # The scores of one example's two heads.

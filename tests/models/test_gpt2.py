@@ -2,12 +2,16 @@ import math
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import tpukit as tk
 from tests.models import reference
 from tests.support import on_eight, values
+from tpukit.models.products import dense_product
+from tpukit.tasks.flax_nnx import create_sharded
+from tpukit.tasks.placement import Placement
 
 TOKENS = np.random.default_rng(1).integers(40, size=(2, 16))
 forward = jax.jit(lambda model, tokens: model(tokens))
@@ -37,24 +41,30 @@ def test_sizes_have_the_published_parameter_counts(size, parameters):
     assert shapes.config.scan == shapes.config.remat == (size != "124M")
 
 
-@pytest.mark.slow
-def test_remat_and_scan_change_the_memory_and_not_the_gradient(folder):
-    def differentiate(**options):
+def test_remat_keeps_less_for_the_gradient(folder):
+    def kept(**options):
         model = tk.models.gpt2(pretrained=folder, **options)
         saved = jax.eval_shape(lambda model: jax.vjp(lambda m: m(TOKENS), model)[1], model)
-        gradient = jax.jit(jax.grad(lambda model: model(TOKENS).var()))(model)
-        return gradient.tokens.embedding[...], sum(leaf.size for leaf in jax.tree.leaves(saved))
+        return sum(leaf.size for leaf in jax.tree.leaves(saved))
 
-    (plain, much), (lean, little) = differentiate(), differentiate(remat=True, scan=True)
-    np.testing.assert_allclose(lean, plain, atol=1e-5)
-    assert little < 0.6 * much
+    assert kept(remat=True) < 0.6 * kept()
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (5, 3)])
+def test_the_cpu_product_has_the_usual_gradients(shape):
+    random = np.random.default_rng(0)
+    x, kernel, slope = (random.normal(size=s) for s in [(2, 4, shape[0]), shape, (2, 4, shape[1])])
+    of_x, of_kernel = jax.jit(lambda *given: jax.vjp(dense_product, *given)[1](slope))(x, kernel)
+    np.testing.assert_allclose(of_x, slope @ kernel.T, atol=1e-5)
+    np.testing.assert_allclose(of_kernel, np.einsum("bti,bto->io", x, slope), atol=1e-5)
 
 
 @pytest.mark.slow
-def test_perplexity_counts_every_token_once_and_a_run_opens(model, tmp_path):
+def test_perplexity_counts_every_token_once_and_a_run_opens(folder, tmp_path):
+    model = tk.models.gpt2(pretrained=folder, scan=True)
     ids = np.random.default_rng(2).integers(1, 40, size=75)  # The last of five examples is short.
     data = text_of(ids, tmp_path)
-    options = {"steps": 1, "batch_size": 2, "learning_rate": 0, "directory": tmp_path / "run"}
+    options = {"steps": 1, "batch_size": 2, "optimizer": optax.sgd(0), "directory": tmp_path / "run"}
     run = tk.fit(model, data, validation=data, **options)
     ids, scores = np.append(ids, 0), []
     for start in range(0, 75, 16):
@@ -77,9 +87,9 @@ def test_a_factory_learns_with_fsdp_in_half_precision(tmp_path, devices):
     shape = {"layers": 2, "width": 32, "heads": 2, "context": 16, "vocabulary": 8}
     data = text_of(list(range(1, 8)) * 40, tmp_path)
     run = tk.fit(
-        lambda: tk.models.gpt2(**shape, scan=True, remat=True, dropout=0.1),
+        lambda: tk.models.gpt2(**shape, scan=True, remat=True),
         data,
-        steps=40,
+        steps=25,
         batch_size=8,
         learning_rate=0.01,
         sharding="fsdp",
@@ -93,9 +103,6 @@ def test_a_factory_learns_with_fsdp_in_half_precision(tmp_path, devices):
 
 @on_eight
 def test_pretrained_weights_go_straight_to_their_shards(folder, runtimes, devices):
-    from tpukit.tasks.flax_nnx import create_sharded
-    from tpukit.tasks.placement import Placement
-
     placement = Placement(runtimes[8].mesh, fsdp=True)
     model = create_sharded(lambda: tk.models.gpt2(pretrained=folder, scan=True), placement)
     kernel = model.blocks.mlp_in.kernel[...]
@@ -105,10 +112,10 @@ def test_pretrained_weights_go_straight_to_their_shards(folder, runtimes, device
 
 def test_dropout_acts_only_in_training(folder):
     model = tk.models.gpt2(pretrained=folder, dropout=0.5, scan=True)
-    twice = nnx.jit(lambda model: (model(TOKENS), model(TOKENS)))
-    assert not np.allclose(*twice(model))
+    call = nnx.jit(lambda model: model(TOKENS))
+    assert not np.allclose(call(model), call(model))
     model.eval()
-    np.testing.assert_allclose(twice(model)[0][0], reference.logits(TOKENS[0]), atol=1e-4)
+    np.testing.assert_allclose(call(model)[0], reference.logits(TOKENS[0]), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from tpukit.models.products import device_kind, product_in_float32
+
 _TPU_TILE = 128
 _TPU_BLOCKS = (512, 256, _TPU_TILE)
 
@@ -26,12 +28,9 @@ def causal_attention(query: jax.Array, key: jax.Array, value: jax.Array, *, fuse
 
 
 def choose_kernel(query: Any) -> str:
-    """It goes by the mesh that the step is traced for, which in preflight is not this machine's."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty and jax.device_count() > 1:
+    if jax.sharding.get_abstract_mesh().empty and jax.device_count() > 1:
         return "xla"  # A kernel must be told how its inputs are divided, and only a mesh says.
-    device: Any = jax.devices()[0]
-    kind = (mesh.abstract_device or device).device_kind
+    kind, device = device_kind(), jax.devices()[0]
     _, length, _, size = query.shape
     if size > 128 or size % 8:
         return "xla"
@@ -49,9 +48,9 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, *, start: Any) ->
     """Plain attention, where the first query is at the place `start` among the keys."""
     query, key, value = (each.swapaxes(1, 2) for each in (query, key, value))
     scaled = query / math.sqrt(query.shape[-1])
-    scores = jnp.einsum("bhqd,bhkd->bhqk", scaled, key, preferred_element_type=jnp.float32)
+    scores = product_in_float32("bhqd,bhkd->bhqk", scaled, key)
     seen = jnp.arange(key.shape[2]) <= start + jnp.arange(query.shape[2])[:, None]
-    shares = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf)).astype(value.dtype)
+    shares = jax.nn.softmax(scores + jnp.where(seen, 0, -jnp.inf)).astype(value.dtype)
     return jnp.einsum("bhqk,bhkd->bhqd", shares, value).swapaxes(1, 2)
 
 

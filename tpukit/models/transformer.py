@@ -14,6 +14,7 @@ from flax import nnx
 from tpukit.errors import Error, check_count
 from tpukit.models import sampling
 from tpukit.models.attention import attend, by_rows, causal_attention
+from tpukit.models.products import dense_product, product_in_float32
 
 _DEVIATION = 0.02  # Of the first weights, as in the published models.
 
@@ -39,7 +40,8 @@ class Block(nnx.Module):
 
     def __init__(self, config: Config, key: jax.Array) -> None:
         rngs, width = nnx.Rngs(key), config.width
-        linear = partial(nnx.Linear, kernel_init=nnx.initializers.normal(_DEVIATION), rngs=rngs)
+        usual = nnx.initializers.normal(_DEVIATION)
+        linear = partial(nnx.Linear, kernel_init=usual, dot_general=dense_product, rngs=rngs)
         # What adds to the stream starts smaller, so that the stream does not grow with depth.
         smaller = nnx.initializers.normal(_DEVIATION / math.sqrt(2 * config.layers))
         self.heads, self.dropout = config.heads, config.dropout
@@ -190,11 +192,11 @@ class GPT2(nnx.Module):
         return by_rows(self.tokens(tokens) + places)
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        """The output layer shares the embeddings, and takes the precision that `fit` gave blocks."""
+        """The output layer shares the embeddings, in the precision that `fit` gave the blocks."""
         first = self.blocks if self.config.scan else self.blocks.layers[0]
         dtype = first.mlp_in.dtype or x.dtype
         x, table = self.norm(x).astype(dtype), self.tokens.embedding[...].astype(dtype)
-        return by_rows(jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32))
+        return by_rows(product_in_float32("...d,vd->...v", x, table))
 
     def _check(self, tokens: Any) -> None:
         shape, config = getattr(tokens, "shape", None), self.config
