@@ -154,7 +154,10 @@ def test_a_table_goes_through_the_studio_and_its_script_gives_the_same(tmp_path)
     studio = tk.studio(path, label=label)
     studio.train()
     studio.evaluate()
+    studio._target.value = "T4"
+    studio.preflight()
     exec(studio.code, names := {})
+    assert names["report"].card() == studio._checking._panel.card()
     assert names["evaluation"].metrics == studio.evaluation.metrics
     assert "mae" in studio.evaluation.metrics
 

@@ -14,10 +14,12 @@ from tpukit.widgets.examples import is_image
 from tpukit.widgets.explorer import Explorer
 from tpukit.widgets.loader import DataLoader, data_loader
 from tpukit.widgets.panel import Panel, column, html, labelled, row
+from tpukit.widgets.planning_preflight import PreflightPanel
 from tpukit.widgets.profile_panel import ProfilePanel
 from tpukit.widgets.usage import Monitor
 
-_TABS = ("Runtime", "Data", "Train", "Evaluate", "Profile")
+_TABS = ("Runtime", "Data", "Train", "Evaluate", "Profile", "Preflight")
+_TARGETS = ("v5e-1", "v5e-8", "v6e-1", "v6e-8", "v3-8", "T4", "L4", "A100")
 
 
 class _Tab(Panel):
@@ -26,6 +28,7 @@ class _Tab(Panel):
     def __init__(self, hint: str) -> None:
         super().__init__()
         self._hint, self._code = hint, html()
+        self._panel: Panel | None = None
         self.result = column()
         self.result.add_class("tpukit-result")
         self.reset()
@@ -36,6 +39,14 @@ class _Tab(Panel):
     def reset(self) -> None:
         self.message.value = ""
         self.show(html(markup.muted(self._hint)), "")
+        if self._panel is not None:
+            self._panel.close()
+            self._panel = None
+
+    def show_panel(self, panel: Panel, code: str) -> None:
+        self.reset()
+        self._panel = panel
+        self.show(panel.body, code)
 
     def show(self, result: Any, code: str) -> None:
         self.code, self.result.children = code, (result,)
@@ -49,12 +60,11 @@ class Studio(Panel):
         super().__init__()
         self.run: Run | None = None
         self.evaluation: Evaluation | None = None
-        self._explorer: Explorer | None = None
-        self._profile: ProfilePanel | None = None
         self._runtime = _Tab("Connect to see what this machine has.")
         self._training = _Tab("Load data in the Data tab, then press Train.")
         self._evaluating = _Tab("Train a model, then score it on the held-out examples.")
         self._profiling = _Tab("Train a model, then see where its time went.")
+        self._checking = _Tab("Load data, then see whether this model would run on another chip.")
         self._monitor = Monitor()
 
         kinds = ["auto", "tpu", "gpu", "cpu"]
@@ -74,17 +84,24 @@ class Studio(Panel):
         self._training.lay_out(self._model, self._epochs, self._batch, self._rate, train)
         self._evaluating.lay_out(_main(self._evaluating, "Evaluate", self.evaluate))
         self._profiling.lay_out(_main(self._profiling, "Profile", self.profile))
+        self._target = labelled(dropdown, "Target", 150, options=_TARGETS)
+        self._checking.lay_out(self._target, _main(self._checking, "Check", self.preflight))
 
         first = column(self._runtime.body, html("<br>"), self._monitor.body)
-        later = self._training, self._evaluating, self._profiling
+        later = self._later
         tabs = ipywidgets.Tab([first, self.loader.controls, *(tab.body for tab in later)])
         for number, title in enumerate(_TABS):
             tabs.set_title(number, title)
         self.body.children = html(markup.heading("tpukit studio")), tabs
 
     @property
+    def _later(self) -> tuple[_Tab, ...]:
+        """The tabs that depend on the data."""
+        return self._training, self._evaluating, self._profiling, self._checking
+
+    @property
     def code(self) -> str:
-        tabs = self._runtime, self.loader, self._training, self._evaluating, self._profiling
+        tabs: tuple[Any, ...] = self._runtime, self.loader, *self._later
         return "\n\n".join(tab.code for tab in tabs if tab.code) + "\n"
 
     def card(self) -> Card:
@@ -99,7 +116,7 @@ class Studio(Panel):
         return views.drawing_of(result) if result else None
 
     def connect(self) -> None:
-        """What the Connect button does. `train`, `evaluate` and `profile` are the other buttons."""
+        """What the Connect button does. The other tabs' buttons are the methods below."""
         code = (
             f"import tpukit as tk\n\nruntime = {script.call('tk.connect', self._accelerator.value)}"
         )
@@ -108,15 +125,19 @@ class Studio(Panel):
         self._runtime.show(html(markup.card_body(runtime.card())), code)
         self._monitor.refresh()
 
-    def train(self) -> None:
+    def _kind_of_model(self) -> str:
+        """Connects too, since making a model would."""
         train = self.loader.train
         if not self._runtime.code:
             if live := connected():
                 self._accelerator.value = live.accelerator
             self.connect()
-        model = self._model.value
-        if model == "auto":
-            model = "cnn" if is_image(train[0]["x"]) else "mlp"
+        if self._model.value == "auto":
+            return "cnn" if is_image(train[0]["x"]) else "mlp"
+        return str(self._model.value)
+
+    def train(self) -> None:
+        train, model = self.loader.train, self._kind_of_model()
         # Validation has its own examples, so that the held-out ones choose nothing.
         code = (
             "learn, validation = train.split(0.15)\n"
@@ -142,18 +163,24 @@ class Studio(Panel):
         code = "evaluation = run.evaluate(test)"
         names = script.run(code, {"run": self._trained(), "test": self.loader.test})
         self.evaluation = result = names["evaluation"]
-        self._drop_explorer()
-        self._explorer = None if result.labels is None else Explorer(result)
-        shown = self._explorer.body if self._explorer else html(markup.card_body(result.card()))
-        self._evaluating.show(shown, code)
+        if result.labels is None:
+            self._evaluating.show(html(markup.card_body(result.card())), code)
+        else:
+            self._evaluating.show_panel(Explorer(result), code)
         self.on_change()
 
     def profile(self) -> None:
         code = "profile = run.profile()"
         profile = script.run(code, {"run": self._trained()})["profile"]
-        self._drop_profile()
-        self._profile = ProfilePanel(profile)
-        self._profiling.show(self._profile.body, code)
+        self._profiling.show_panel(ProfilePanel(profile), code)
+
+    def preflight(self) -> None:
+        code = (
+            f"report = tk.preflight(lambda: tk.models.{self._kind_of_model()}(train), train,\n"
+            f"                      target={self._target.value!r}, batch_size={self._batch.value})"
+        )
+        report = script.run(code, {"train": self.loader.train})["report"]
+        self._checking.show_panel(PreflightPanel(report), code)
 
     def _trained(self) -> Run:
         if self.run is None:
@@ -163,25 +190,12 @@ class Studio(Panel):
     def _forget_results(self) -> None:
         """They were of other data or another model, and would mislead."""
         self.run = self.evaluation = None
-        self._drop_explorer()
-        self._drop_profile()
-        for tab in self._training, self._evaluating, self._profiling:
+        for tab in self._later:
             tab.reset()
 
-    def _drop_explorer(self) -> None:
-        if self._explorer is not None:
-            self._evaluating.reset()
-            self._explorer.close()
-            self._explorer = None
-
-    def _drop_profile(self) -> None:
-        if self._profile is not None:
-            self._profiling.reset()
-            self._profile.close()
-            self._profile = None
-
     def close(self) -> None:
-        self._drop_profile()
+        for tab in self._later:
+            tab.reset()
         self._monitor.stop()
         super().close()
 
