@@ -62,6 +62,7 @@ def test_one_trace_gets_kernels_on_a_tpu_alone():
     assert "tpu_custom_call" not in lower(partial(both, implementation="jax"), shaped(2, 3, 256))
 
 
+@pytest.mark.slow
 def test_several_devices_get_kernels_only_inside_shard_map(kernels):
     mesh = Mesh(jax.devices(), ("data",))
     x = np.random.default_rng(0).random((16, 256), np.float32)
@@ -72,8 +73,9 @@ def test_several_devices_get_kernels_only_inside_shard_map(kernels):
     assert kernels == []
     lower(mapped(both), placed)
     assert kernels == [("shorten", 2), ("highest", 2)]
-    for function in (both, mapped(partial(both, implementation="interpret"))):
-        np.testing.assert_array_equal(jax.jit(function)(placed), [x.max(1)] * 2)
+    emulated = mapped(partial(reduce, jnp.maximum, axis=1, implementation="interpret"))
+    found = jax.jit(lambda x: (*both(x), emulated(x)))(placed)
+    np.testing.assert_array_equal(found, [x.max(1)] * 3)
 
 
 def test_64_bits_are_kept_and_leave_the_kernels_alone(kernels):

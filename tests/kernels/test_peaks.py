@@ -36,7 +36,10 @@ def test_plateaus_ties_and_odd_values(implementation, rows, length, top, random,
     assert_as_scipy(find_peaks(x, top=top, implementation=implementation), x, top)
 
 
-@pytest.mark.parametrize(("length", "top", "distance"), [(131, 70, 3), (2049, 6, 40)])
+@pytest.mark.parametrize(
+    ("implementation", "length", "top", "distance"),
+    [("auto", 131, 70, 3), ("auto", 2049, 6, 40), ("interpret", 255, 6, 9)],
+)
 @examples(15)
 @given(random=generators, height=st.floats(-1, 1, width=32, allow_subnormal=False))
 def test_height_and_distance(implementation, length, top, distance, random, height):
