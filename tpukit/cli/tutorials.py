@@ -111,7 +111,7 @@ def copy_tutorials(source: Path, folder: Path) -> None:
     """Add the tutorials that the folder lacks. Those that it has may hold the user's work."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for notebook in source.glob("*.ipynb"):
+        for notebook in (*source.glob("*.ipynb"), source / "README.md"):
             if not (folder / notebook.name).exists():
                 shutil.copyfile(notebook, folder / notebook.name)
     except OSError as error:
