@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+ON_DEMAND = "torch:"
+"""In the names of arrays that a new state need not have yet, as PyTorch's optimizer slots."""
 Corner = tuple[int, ...]
 """Where a piece starts in its array."""
 Region = tuple[slice, ...]

@@ -14,6 +14,10 @@ def is_keras(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("keras"), "Model", ()))
 
 
+def is_torch(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
 def write_model(model: Any, path: Path, *, named: bool) -> Path:
     """Write the whole file or nothing. Unless `named`, the suffix is added to the path."""
     suffix = ".keras" if is_keras(model) else ".safetensors"
@@ -40,11 +44,20 @@ def write_model(model: Any, path: Path, *, named: bool) -> Path:
 def _named_arrays(model: Any) -> dict[str, np.ndarray]:
     import jax
 
-    from tpukit.tasks.flax_nnx import plain_variables
+    if "flax.nnx" in sys.modules:
+        from tpukit.tasks.flax_nnx import plain_variables
 
-    arrays = {}
-    for path, leaf in jax.tree.leaves_with_path(plain_variables(model)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".") or "state"
+        model = plain_variables(model)
+    arrays: dict[str, np.ndarray] = {}
+    for path, leaf in jax.tree.leaves_with_path(model):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if "torch" in sys.modules:
+            from tpukit.tasks import torch_state
+
+            if torch_state.is_stateful(leaf):
+                arrays |= torch_state.exported(leaf, name)
+                continue
+        name = name or "state"
         if jax.dtypes.issubdtype(getattr(leaf, "dtype", np.float32), jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)
         if (array := np.asarray(leaf, order="C")).dtype.kind in "OUS":

@@ -8,6 +8,7 @@ from typing import Any
 from tpukit.data import fingerprints
 from tpukit.errors import Error, warn
 from tpukit.storage.checkpoints import Checkpoint
+from tpukit.storage.snapshots import ON_DEMAND
 
 _MUST_MATCH = ("model", "optimizer", "examples", "batch_size", "seed")
 _MAY_CHANGE = ("learning_rate", "precision", "accumulate")
@@ -63,12 +64,17 @@ def array_difference(saved: Mapping[str, Any], own: Mapping[str, Any]) -> str | 
     return None
 
 
+def lasting(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a state has from its start."""
+    return {name: array for name, array in arrays.items() if ON_DEMAND not in name}
+
+
 def shared_arrays(checkpoint: Checkpoint, own: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an engine's arrays to load. A model or optimizer of another form is refused."""
     saved = checkpoint.arrays("state")
     loose = set(filter(_WITH_SETTINGS.fullmatch, saved.keys() ^ own.keys()))
-    saved = {name: array for name, array in saved.items() if name not in loose}
-    own = {name: array for name, array in own.items() if name not in loose}
+    saved = lasting({name: array for name, array in saved.items() if name not in loose})
+    own = lasting({name: array for name, array in own.items() if name not in loose})
     if difference := array_difference(saved, own):
         raise mismatch(checkpoint, f"had another model or optimizer: {difference}")
     return own

@@ -10,8 +10,9 @@ import numpy as np
 from tpukit.errors import Error
 from tpukit.runtime import Runtime
 from tpukit.storage.checkpoints import Checkpoint
-from tpukit.storage.snapshots import Held, leaf_names
+from tpukit.storage.snapshots import Held, Snapshot, leaf_names
 from tpukit.training import matching
+from tpukit.training.export import is_torch
 
 Visit = Callable[[str, Any], Any]
 
@@ -22,6 +23,24 @@ def _nnx() -> Any:
     from tpukit.tasks import flax_nnx
 
     return flax_nnx
+
+
+def _torch() -> Any:
+    if "torch" not in sys.modules:
+        return None
+    from tpukit.tasks import torch_state
+
+    return torch_state
+
+
+def _torch_objects(state: Any) -> dict[str, Any]:
+    """By name. With a module come the global generators, from which its dropout draws."""
+    if (torch_state := _torch()) is None:
+        return {}
+    leaves, structure = jax.tree.flatten(state, is_leaf=_is_stateful)
+    named = zip(leaf_names(structure.unflatten(range(len(leaves)))), leaves, strict=True)
+    found = {name: leaf for name, leaf in named if torch_state.is_stateful(leaf)}
+    return found | (torch_state.global_generators() if any(map(is_torch, leaves)) else {})
 
 
 def _is_stateful(found: Any) -> bool:
@@ -45,6 +64,9 @@ def _walk(state: Any, visit: Visit, prefix: str = "") -> Any:
     results = []
     for path, leaf in zip(names, leaves, strict=True):
         name = ".".join(filter(None, (prefix, path)))
+        if (torch_state := _torch()) and torch_state.is_stateful(leaf):
+            results.append(leaf)  # Its arrays depend on the checkpoint: see `_torch_objects`.
+            continue
         results.append(leaf if _is_stateful(leaf) else _visit_array(name or "state", leaf, visit))
         if (nnx := _nnx()) and nnx.is_stateful(leaf):
             variables = nnx.variables_of(leaf)
@@ -70,8 +92,8 @@ def _visit_array(name: str, leaf: Any, visit: Visit) -> Any:
     if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OUSMm":
         raise Error(
             f"The state has a {type(leaf).__name__} at {name!r}, and a checkpoint holds only "
-            "arrays, numbers, random keys, and NNX, Keras and TensorFlow objects. Leave it out; "
-            "for randomness, use jax.random.fold_in(key, run.step)."
+            "arrays, numbers, random keys, and NNX, Keras, TensorFlow and PyTorch objects. Leave "
+            "it out; for randomness, use jax.random.fold_in(key, run.step)."
         )
     return visit(name, leaf)
 
@@ -84,6 +106,8 @@ def arrays_of(state: Any) -> dict[str, Any]:
         return array
 
     _walk(state, note)
+    for name, each in _torch_objects(state).items():
+        found |= _torch().as_arrays(_torch().under(name, _torch().values_of(each)))
     return found
 
 
@@ -93,13 +117,15 @@ def is_gone(array: Any) -> bool:
 
 def restore(checkpoint: Checkpoint, state: Any, runtime: Runtime) -> Any:
     """The checkpoint's values in the form of this state, on the devices that they were on."""
-    saved, own = checkpoint.arrays("state"), arrays_of(state)
+    saved, own = matching.lasting(checkpoint.arrays("state")), matching.lasting(arrays_of(state))
     forms = {name: _form(array, saved.get(name)) for name, array in own.items()}
     if difference := matching.array_difference(saved, forms):
         unbuilt = " (build a Keras optimizer first)" if "keras" in sys.modules else ""
         raise matching.mismatch(checkpoint, f"had another state: {difference}{unbuilt}")
     shardings = {name: _sharding(own[name], saved[name], runtime) for name in own}
-    snapshot = checkpoint.read("state", shardings)
+    snapshot = checkpoint.read("state", dict.fromkeys(checkpoint.arrays("state")) | shardings)
+    for name, each in _torch_objects(state).items():
+        _restore_torch(each, name, snapshot)
 
     def value(name: str, like: Any) -> Any:
         held = snapshot.pop(name)
@@ -112,8 +138,28 @@ def restore(checkpoint: Checkpoint, state: Any, runtime: Runtime) -> Any:
     return _walk(state, value)
 
 
+def _restore_torch(found: Any, name: str, snapshot: Snapshot) -> None:
+    torch_state = _torch()
+    keys = {
+        next(iter(torch_state.under(name, {key: 0}))): key for key in torch_state.values_of(found)
+    }
+    start = f"{name}." if name else ""
+    keys |= {
+        each: each.removeprefix(start)
+        for each in snapshot
+        if each.startswith(start + torch_state.SLOTS)
+    }
+    held = {key: snapshot.pop(each) for each, key in keys.items() if each in snapshot}
+    if held:  # A generator of another kind of device has none.
+        torch_state.assign(
+            found, {key: torch_state.from_array(v.read()) for key, v in held.items()}
+        )
+
+
 def _form(array: Any, saved: dict[str, Any] | None) -> Any:
     """A first state often has Python and NumPy values, to which a step gives JAX's types."""
+    if hasattr(array, "tensor"):  # PyTorch's keep their types, and need not be fetched.
+        return array
     if isinstance(array, jax.Array) or saved is None:
         return array if isinstance(array, jax.Array) else np.asarray(array)
     found = np.asarray(array)

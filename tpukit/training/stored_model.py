@@ -7,30 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from tpukit.data.batch import Batch
+from tpukit.data.batch import Batch, rows_of
 from tpukit.errors import Error, warn
 from tpukit.runtime import live_runtime
 from tpukit.storage.checkpoints import Checkpoint
 from tpukit.storage.records import Record
+from tpukit.storage.snapshots import ON_DEMAND
 from tpukit.tasks import adapters
 from tpukit.tasks.engine import Engine
 from tpukit.tasks.labels import is_one_hot
 from tpukit.tasks.task import Recipe, Task
 from tpukit.training import matching
 from tpukit.training.evaluation import Evaluator
-from tpukit.training.export import is_keras
+from tpukit.training.export import is_keras, is_torch
 
-_OF_TRAINING = ("optimizer.", "learning_rate", "loss_scale", "good_steps")
+_OF_TRAINING = ("optimizer.", "learning_rate", "loss_scale", "good_steps", ON_DEMAND)
 
 
 def describe(model: Any, sample: Batch, recipe: Recipe, evaluator: Evaluator) -> Record:
     """No example is stored, only the shapes of one."""
-    if is_keras(model):
-        from tpukit.tasks.keras_stored import describe as describe_model
-    else:
-        from tpukit.models.stored import describe as describe_model  # type: ignore[assignment]
     return {
-        "model": describe_model(model),
+        "model": _described(model),
         "own_loss": recipe.loss is not None,
         "fields": {name: [value.dtype.name, value.shape[1:]] for name, value in sample.items()},
         "one_hot": "y" in sample and is_one_hot(sample["y"]),
@@ -39,8 +36,29 @@ def describe(model: Any, sample: Batch, recipe: Recipe, evaluator: Evaluator) ->
     }
 
 
-def load(engine: Engine, checkpoint: Checkpoint, group: str, arrays: dict[str, Any]) -> None:
+def _described(model: Any) -> Record | None:
+    if is_torch(model):
+        return None
+    if is_keras(model):
+        from tpukit.tasks import keras_stored
+
+        return keras_stored.describe(model)
+    from tpukit.models import stored
+
+    return stored.describe(model)
+
+
+def load(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    group: str,
+    arrays: dict[str, Any],
+    *,
+    slots: bool = True,
+) -> None:
+    """With `slots`, also those that the engine has not made yet."""
     shardings = {name: getattr(array, "sharding", None) for name, array in arrays.items()}
+    shardings |= {name: None for name in checkpoint.arrays(group) if slots and ON_DEMAND in name}
     engine.restore(checkpoint.read(group, shardings))
 
 
@@ -67,6 +85,8 @@ class StoredModel:
             self.scores = model.compiled or loss is not None
             if not self.scores:
                 model.compile("sgd", keras_stored.no_loss)
+        elif is_torch(model):
+            recipe = replace(recipe, loss=loss if self.scores else _no_torch_loss)
         elif not isinstance(model, Task):
             import optax
 
@@ -90,7 +110,7 @@ class StoredModel:
                     f"This is not the model of the run in {checkpoint.store.location}: "
                     f"{difference}. Pass model= one made as that run's was."
                 )
-        load(self.engine, checkpoint, group, own)
+        load(self.engine, checkpoint, group, own, slots=False)
         if ended and whole:
             self.engine.finalize()
         model = self.engine.export()
@@ -140,6 +160,10 @@ def _sample(facts: Record, rows: int) -> Batch:
     if facts["one_hot"]:
         sample["y"][:, 0] = 1
     return sample
+
+
+def _no_torch_loss(model: Any, batch: Batch) -> Any:
+    return sys.modules["torch"].zeros(rows_of(batch))
 
 
 def _no_loss(model: Any, batch: Batch) -> Any:

@@ -1,0 +1,86 @@
+"""What a loss must give, and which one suits the labels. The same for JAX and PyTorch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from tpukit.errors import Error
+from tpukit.tasks.labels import check_numbers_match, check_one_hot, check_range, is_one_hot
+from tpukit.tasks.task import Loss
+
+
+def default_kind(outputs: Any, labels: Any) -> str:
+    """One of "one-hot", "numbers", "binary" and "classes", by the shapes and the labels' type."""
+    if not hasattr(outputs, "shape"):
+        raise Error(f"The model gives a {type(outputs).__name__}, not one array. Pass loss=.")
+    shape = tuple(outputs.shape)
+    shapes = f"The model gives outputs of shape {shape} for labels of shape {labels.shape}"
+    if is_one_hot(labels) and shape == labels.shape:
+        return "one-hot"
+    if labels.dtype.kind == "f":
+        check_numbers_match(shape, labels.shape)
+        return "numbers"
+    if shape in (labels.shape, (*labels.shape, 1)):
+        if labels.ndim > 1 and shape == labels.shape:
+            raise Error(
+                f"{shapes}, which could be several tags or amounts. For amounts, make them "
+                "floats; for tags, pass loss=."
+            )
+        return "binary"
+    if shape[:-1] != labels.shape:
+        raise Error(f"{shapes}. Give one logit for each class of each label, or pass loss=.")
+    return "classes"
+
+
+def label_check(
+    kind: str, outputs: Any, ignored: int | None = None
+) -> Callable[[Any], None] | None:
+    """What refuses labels that the default loss of this kind cannot take."""
+    if kind == "classes":
+        return partial(check_range, outputs=outputs.shape[-1], ignored=ignored)
+    return {"one-hot": check_one_hot, "binary": partial(check_range, outputs=1)}.get(kind)
+
+
+def weighed(result: Any, rows: int) -> Iterator[tuple[str, Any, Any]]:
+    """The loss and each metric that a loss function gave: its name, values, and weights or None."""
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if reserved := {"loss", "finite"} & set(loss.metrics):
+        raise Error(f"The metric name {reserved.pop()!r} is taken. Choose another.")
+    if (weights := loss.weights) is not None:
+        _check_per_example("weights", weights, rows)
+    for name, values in {"loss": loss.values, **loss.metrics}.items():
+        _check_per_example(name, values, rows)
+        fit = weights is not None and values.shape[: weights.ndim] == weights.shape
+        if weights is not None and not fit and name == "loss":
+            raise Error(
+                f"The loss has the shape {tuple(values.shape)} and its weights "
+                f"{tuple(weights.shape)}. Give one weight a value, or one an example."
+            )
+        yield name, values, weights if fit else None
+
+
+def _check_per_example(name: str, values: Any, rows: int) -> None:
+    shape = getattr(values, "shape", None)
+    if not shape or shape[0] != rows:
+        got = f"a {type(values).__name__}" if shape is None else f"the shape {tuple(shape)}"
+        reducing = 'final .mean(), or pass reduction="none"' if hasattr(values, "grad_fn") else ""
+        raise Error(
+            f"The loss function gave {got} for {name!r}, but it must give one value for each of "
+            f"the {rows} examples, so that means over uneven batches are exact. Leave out the "
+            f"{reducing or 'final .mean()'}; to add metrics, return "
+            "tk.Loss(values, metrics={...})."
+        )
+
+
+def check_rows_stay_apart(result_for: Callable[[int], Any], rows: int) -> None:
+    """Refuse a loss that broadcasts (B, 1) against (B,), and so pairs all examples with all."""
+
+    def shape(rows: int) -> tuple[int, ...]:
+        result = result_for(rows)
+        return tuple(getattr(result.values if isinstance(result, Loss) else result, "shape", ()))
+
+    if rows in (first := shape(rows))[1:] and shape(2 * rows)[1:] != first[1:]:
+        raise Error(
+            f"The loss has the shape {first} for {rows} examples, so it compares each with every "
+            "other. Outputs of shape (B, 1) and labels of shape (B,) do that: use outputs[:, 0]."
+        )

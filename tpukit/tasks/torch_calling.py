@@ -1,0 +1,87 @@
+"""How a PyTorch module is given a batch, and what counts as its outputs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tpukit.data.batch import Batch, model_inputs
+from tpukit.errors import Error
+from tpukit.tasks.torch_state import plain
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is done to a batch before a model or a loss sees it."""
+
+    dtype: Any
+    """Of the weights, which float inputs must share."""
+    channels_first: bool = False
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self.dtype != torch.float32:
+            targets = ("y", "sample_weight")
+            batch = {
+                name: each.to(self.dtype)
+                if each.is_floating_point() and name not in targets
+                else each
+                for name, each in batch.items()
+            }
+        if self.channels_first:
+            batch = batch | {"x": batch["x"].permute(0, 3, 1, 2).contiguous()}
+        return batch
+
+
+def fitting_layout(
+    function: Callable[[Batch], Any], sample: Batch, dtype: Any
+) -> tuple[Layout, Any]:
+    """The layout in which this function takes the sample, and what it gives for it.
+
+    Datasets have images with their channels last, and PyTorch's convolutions want them first.
+    """
+    layout = Layout(dtype)
+    try:
+        return layout, function(layout(sample))
+    except Error:
+        raise
+    except Exception as error:
+        shapes = {name: tuple(value.shape) for name, value in sample.items()}
+        error.add_note(f"This came from a trial on a batch of the shapes {shapes}.")
+        if len(shapes.get("x", ())) != 4:
+            raise
+        layout = replace(layout, channels_first=True)
+        try:
+            return layout, function(layout(sample))
+        except Exception as second:
+            error.add_note(f"With the channels first, it also failed: {second}")
+        raise
+
+
+def caller(model: Any, sample: Batch) -> Callable[[Any, Batch], Any]:
+    """`call(model, batch)`, by the arguments that this model's `forward` takes."""
+    try:
+        signature = inspect.signature(plain(model).forward)
+    except ValueError:  # TorchScript's has none.
+        signature = inspect.Signature()
+    masked = "mask" in sample and "attention_mask" in signature.parameters
+    try:
+        by_name = "x" not in sample and bool(signature.bind(**model_inputs(sample)))
+    except TypeError:
+        by_name = False
+
+    def call(model: Any, batch: Batch) -> Any:
+        inputs = model_inputs(batch)
+        if by_name:
+            outputs = model(**inputs)
+        elif masked:
+            outputs = model(inputs, attention_mask=batch["mask"].long())
+        else:
+            outputs = model(inputs)
+        # As Hugging Face's models give them.
+        return (
+            outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+        )
+
+    return call

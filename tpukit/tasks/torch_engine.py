@@ -1,0 +1,226 @@
+"""Running a PyTorch task, whose steps change its module and optimizer in place."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tpukit.data.batch import Batch, narrow, rows_of, signature, take
+from tpukit.errors import Error
+from tpukit.profiling.work import Work
+from tpukit.runtime import Runtime, torch_runtime
+from tpukit.storage.snapshots import ON_DEMAND, Snapshot
+from tpukit.tasks import torch_losses, torch_state
+from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss, power_of_two_below
+from tpukit.tasks.task import Recipe, Step, Task
+from tpukit.tasks.torch_state import Values
+
+_FLOPS_OF_A_BLOCK = {"cpu": 5e10, "gpu": 5e12}
+"""About a second's worth. Interrupts and the dashboard wait for a block."""
+_SHORTEST_BLOCK = 4  # Each costs a check and a copy of the state.
+_SPARE_SHARE_OF_GPU = 0.1
+
+
+class TorchEngine:
+    """The state is a copy of the module's and the optimizer's, after the last sound block."""
+
+    def __init__(self, task: Task, runtime: Runtime, recipe: Recipe) -> None:
+        self.task, self.runtime, self._seed = task, runtime, recipe.seed
+        self.work: Work | None = None
+        self._live = task.init()
+        if not hasattr(self._live, "assign"):
+            raise Error("A Task of your own cannot be PyTorch's. Give fit the module, with loss=.")
+        self._state: Values = {}
+        self._commit(self._live.values())
+        self._pixels, self._armed, self._on_scratch = False, True, False
+        self._shapes: set[Any] = set()
+
+    def _commit(self, values: Values) -> None:
+        """Into the tensors that the state has, so that memory never holds it three times."""
+        new = {}
+        slots = (v for n, v in values.items() if n.startswith(ON_DEMAND) and torch.is_tensor(v))
+        large = self.runtime.accelerator == "gpu" and sum(
+            each.numel() * each.element_size() for each in slots
+        ) > _SPARE_SHARE_OF_GPU * (self.runtime.memory_bytes or math.inf)
+        for name, value in values.items():
+            old = self._state.get(name)
+            if torch.is_tensor(value) and old is not None and old.shape == value.shape:
+                new[name] = old.copy_(value.detach())
+            else:
+                device = "cpu" if large and name.startswith(ON_DEMAND) else None
+                new |= torch_state.copied({name: value}, device)
+        self._state = new
+        torch_runtime.launch(self.runtime)
+
+    def plan(self, sample: Batch, *, pixels: bool, data_bytes: int | None) -> tuple[int, bool]:
+        self._pixels = pixels
+        longest = fed_block_steps(sample)
+        if torch_runtime.is_xla(self.runtime):
+            return longest, False
+        # A trial step shows a mistake before anything is written, and counts the work.
+        counter = FlopCounterMode(display=False)
+        with self.scratch(), torch.compiler.set_stance("force_eager"), counter:
+            self.train(self.stage(take(sample, None), rows_of(sample)), 0, range(1), 0.0)
+        flops = counter.get_total_flops()
+        self.work = Work(flops) if flops else None
+        steps = _FLOPS_OF_A_BLOCK[self.runtime.accelerator] / max(flops, 1)
+        return power_of_two_below(min(longest, max(_SHORTEST_BLOCK, steps))), False
+
+    def keep(self, examples: Batch | None) -> None:
+        """`plan` never asks for it: feeding whole blocks already hides the cost of input."""
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        return np.arange(batch_size)
+
+    def stage(self, block: Batch, batch_size: int) -> Any:
+        staged = {name: torch_runtime.to_tensor(value) for name, value in block.items()}
+        if self.runtime.accelerator == "gpu":  # So that sending it does not wait for the device.
+            return {name: value.pin_memory() for name, value in staged.items()}
+        return staged
+
+    def compile(self, staged: Any) -> bool:
+        if (key := signature(staged)) in self._shapes:
+            return False
+        self._shapes.add(key)
+        if torch_runtime.is_xla(self.runtime):  # It compiles a step when it first meets it.
+            with self.scratch():
+                for _ in range(2):  # The first step differs: it makes the optimizer's slots.
+                    self.train(staged, 0, range(1), 1.0)
+        return True
+
+    def program_text(self, staged: Any) -> str | None:
+        return None
+
+    def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
+        if not self._armed:
+            return Outcome((), None, False)
+        try:
+            with torch_runtime.keeping_randomness(self.runtime), self._live.training():
+                rows = [self._step(staged, before, i, learning_rate_scale) for i in steps]
+            names, table = rows[0][0], torch.stack([row.cpu() for _, row in rows]).numpy()
+            values = self._live.values()
+            losses = table[:, [is_loss(name) for name in names]]
+            self._armed = bool(np.isfinite(losses).all()) and not self._spoiled(values)
+        except BaseException:
+            self._live.assign(self._state)
+            raise
+        if not self._armed:
+            self._live.assign(self._state)
+        elif not self._on_scratch:
+            self._commit(values)
+        return Outcome(names, np.pad(table, [(steps.start, 0), (0, 0)]), self._armed)
+
+    def _step(
+        self, staged: Any, before: int, index: int, scale: float
+    ) -> tuple[tuple[str, ...], Any]:
+        number, runtime = before + index + 1, self.runtime
+        torch_runtime.seed(runtime, self._seed, number)
+        batch = {
+            name: torch_runtime.put_rows(each[index], runtime) for name, each in staged.items()
+        }
+        if self._pixels:
+            batch["x"] = batch["x"].float() / 255
+        _, metrics = self.task.train_step(None, batch, Step(number, None, scale))
+        names = tuple(sorted(metrics))
+        row = torch.stack([metrics[name] for name in names])
+        torch_runtime.launch(runtime)
+        return names, row
+
+    def _spoiled(self, values: Values) -> bool:
+        """Whether a finite tensor no longer is. A mask of -inf is no fault."""
+        by_device: dict[Any, dict[str, Any]] = {}
+        for name, value in values.items():
+            if torch.is_tensor(value) and value.is_floating_point():
+                # A sum shows it, and reads the tensor once without making another.
+                wide = torch.promote_types(value.dtype, torch.float32)
+                by_device.setdefault(value.device, {})[name] = (
+                    value.detach().sum(dtype=wide).float()
+                )
+        for sums in by_device.values():
+            finite = torch.stack(list(sums.values())).isfinite().tolist()
+            for name in (
+                name for name, is_finite in zip(sums, finite, strict=True) if not is_finite
+            ):
+                was = self._state.get(name)
+                if was is None or (was.isfinite().cpu() & ~values[name].isfinite().cpu()).any():
+                    return True
+        return False
+
+    def rearm(self) -> None:
+        self._armed = True
+
+    def arrays(self) -> dict[str, Any]:
+        return torch_state.as_arrays(self._state)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        kept = {name: each for name, each in self._state.items() if not name.startswith(ON_DEMAND)}
+        read = {name: torch_state.from_array(held.read()) for name, held in snapshot.items()}
+        self._live.assign(kept | read)
+        self._commit(self._live.values())
+        self.rearm()
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        # The module may have moved on since this run, if it was trained again.
+        current = torch_state.copied(self._live.values(), "cpu")
+        armed, outer = self._armed, self._on_scratch
+        self._live.assign(self._state)
+        self._on_scratch = True
+        try:
+            yield
+        finally:
+            self._live.assign(current)
+            torch_runtime.launch(self.runtime)
+            self._armed, self._on_scratch = armed, outer
+
+    def evaluate(self, batches: Iterable[Batch], batch_size: int) -> dict[str, float]:
+        assert self.task.test_step is not None
+        parts: dict[str, list[Any]] = {}
+        for batch in batches:
+            result = self.task.test_step(self._state, self._put(batch))
+            for name, pair in torch_losses.sums(result, rows_of(batch)).items():
+                parts.setdefault(name, []).append(pair)
+            torch_runtime.launch(self.runtime)
+        metrics = {}
+        for name, pairs in parts.items():
+            total, weight = (math.fsum(map(float, side)) for side in zip(*pairs, strict=True))
+            metrics[name] = total / weight if weight else math.nan
+        return metrics
+
+    def predict(self, batch: Batch, batch_size: int) -> Any:
+        assert self.task.predict_step is not None
+        outputs = self.task.predict_step(self._state, self._put(batch))
+        torch_runtime.launch(self.runtime)
+        return _to_numpy(outputs, rows_of(batch))
+
+    def _put(self, batch: Batch) -> Batch:
+        return torch_runtime.put_batch(narrow(batch), self.runtime)
+
+    def finalize(self) -> None:
+        """Nothing is left to do: no adapter averages a PyTorch model's weights."""
+
+    def export(self) -> Any:
+        self._live.assign(self._state)
+        torch_runtime.launch(self.runtime)
+        return self.task.export(self._state)
+
+
+def _to_numpy(outputs: Any, rows: int) -> Any:
+    if isinstance(outputs, Mapping):
+        return {name: _to_numpy(each, rows) for name, each in outputs.items() if each is not None}
+    if isinstance(outputs, list | tuple):
+        parts = [_to_numpy(each, rows) for each in outputs]
+        return type(outputs)(*parts) if hasattr(outputs, "_fields") else type(outputs)(parts)
+    if not torch.is_tensor(outputs) or outputs.shape[:1] != (rows,):
+        got = getattr(outputs, "shape", None)
+        what = f"a {type(outputs).__name__}" if got is None else f"an output of shape {tuple(got)}"
+        raise Error(
+            f"The model gave {what} for {rows} examples. To predict, every output needs one row "
+            "an example."
+        )
+    outputs = outputs.detach().cpu()
+    return (outputs.float() if outputs.dtype == torch.bfloat16 else outputs).numpy()

@@ -1,0 +1,146 @@
+"""PyTorch modules as tasks.
+
+A step changes the user's module in place. Evaluation and prediction are given weights, and
+call the module with those, so that a run keeps its own when the module is trained further.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tpukit.data.batch import Batch, rows_of, take
+from tpukit.errors import Error
+from tpukit.runtime import Runtime, torch_runtime
+from tpukit.tasks import loss_rules, torch_losses, torch_state
+from tpukit.tasks.task import Recipe, Step, Task
+from tpukit.tasks.torch_calling import caller, fitting_layout
+from tpukit.tasks.torch_optimizers import Updater, make_updater, move
+from tpukit.tasks.torch_state import Values
+from tpukit.tasks.torch_steps import OfBatch, Steps, in_mode
+
+
+def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Task:
+    if recipe.sharding == "fsdp":
+        raise Error('sharding="fsdp" needs JAX. Leave it out, and use accumulate= to save memory.')
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        raise Error("fit divides each batch among the devices itself. Pass model.module.")
+    dtype = _weights_dtype(model)
+    precision = _precision(recipe.precision, dtype, runtime)
+    moved = move(model, runtime.devices[0])
+    with torch_runtime.keeping_randomness(runtime), in_mode(model, False), torch.no_grad():
+        torch_runtime.seed(runtime, recipe.seed, 0)  # Lazy modules make their weights here.
+        loss, predict, described = _try_out(model, sample, recipe.loss, dtype, runtime)
+    updater = make_updater(model, recipe, moved)
+    steps = Steps(model, updater, loss, recipe.accumulate, precision, runtime)
+    return Task(
+        init=lambda: steps,
+        train_step=steps.train,
+        test_step=partial(_with_weights, model, loss, runtime),
+        predict_step=partial(_with_weights, model, predict, runtime),
+        export=lambda _: model,
+        settings={
+            "parameters": sum(each.numel() for each in model.parameters() if each.requires_grad),
+            **updater.settings(),
+        },
+        precision=precision,
+        framework="torch",
+        **described,
+    )
+
+
+def _weights_dtype(model: Any) -> Any:
+    found = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    if any(each.dtype == torch.float16 and each.requires_grad for each in model.parameters()):
+        raise Error(
+            "This model's weights are float16, in which updates vanish or overflow. Call "
+            'model.float(), and pass precision="float16" to compute in it.'
+        )
+    return found.pop() if len(found) == 1 else torch.float32
+
+
+def _precision(asked: str, dtype: Any, runtime: Runtime) -> str:
+    if dtype != torch.float32:  # The author has chosen.
+        own = str(dtype).removeprefix("torch.")
+        if asked not in ("auto", own):
+            raise Error(f"This model's weights are {own}. For {asked}, call model.float() first.")
+        return own
+    if asked == "float16" and runtime.accelerator == "tpu":
+        raise Error('PyTorch has no float16 on a TPU. Pass precision="bfloat16".')
+    return runtime.precision if asked == "auto" else asked
+
+
+def _try_out(
+    model: Any, sample: Batch, loss: Any, dtype: Any, runtime: Runtime
+) -> tuple[OfBatch, OfBatch, dict[str, Any]]:
+    """The loss, the call that predicts, and the task's fields that describe the outputs."""
+
+    def first(rows: int) -> Batch:
+        return torch_runtime.put_batch(take(sample, np.zeros(rows, int)), runtime)
+
+    rows = min(rows_of(sample), 3)  # The whole batch may fit in memory only in parts.
+    labels, call = take(sample, slice(rows)).get("y"), caller(model, sample)
+    own = loss is not None and not hasattr(loss, "reduction")
+    if own and not callable(loss):
+        raise Error(
+            f"loss={loss!r} must be a function loss(model, batch), or a module such as "
+            "torch.nn.CrossEntropyLoss(), for a PyTorch model."
+        )
+    if not own and labels is None:
+        raise Error('The data has no labels ("y") for this loss. Add them, or pass your own loss=.')
+    predict, outputs = call, None
+    try:
+        layout, outputs = fitting_layout(partial(call, model), first(rows), dtype)
+        predict = partial(_laid_out, call, layout)
+    except Exception:
+        if not own:  # Otherwise the loss calls it some other way; `predict` will show this error.
+            raise
+    if not own:
+        if loss is None or not torch.is_tensor(outputs):
+            score, described = torch_losses.default_loss(outputs, labels)
+        else:
+            score, described = torch_losses.module_loss(loss, outputs, labels)
+        return lambda model, batch: score(predict(model, batch), batch), predict, described
+
+    try:
+        layout, _ = fitting_layout(partial(loss, model), first(rows), dtype)
+    except Exception as error:
+        error.add_note("The loss is called as loss(model, batch), with a dict of tensors.")
+        raise
+    loss = partial(_laid_out, loss, layout)
+    loss_rules.check_rows_stay_apart(lambda rows: loss(model, first(rows)), rows)
+    if labels is None or not torch.is_tensor(outputs):
+        return loss, predict, {}
+    return loss, predict, {"outputs": "numbers" if labels.dtype.kind == "f" else "logits"}
+
+
+def _laid_out(function: OfBatch, layout: Any, model: Any, batch: Batch) -> Any:
+    return function(model, layout(batch))
+
+
+class _Applied(torch.nn.Module):
+    def __init__(self, model: Any, function: OfBatch) -> None:
+        super().__init__()
+        self.model, self._apply_to = model, partial(function, model)
+
+    def forward(self, batch: Batch) -> Any:
+        return self._apply_to(batch)
+
+
+@torch.no_grad()
+def _with_weights(
+    model: Any, function: OfBatch, runtime: Runtime, state: Values, batch: Batch
+) -> Any:
+    model = torch_state.plain(model)
+    # Buffers are copied, since some modules change theirs even when evaluating.
+    given = {name: each.to(runtime.devices[0]) for name, each in model.named_buffers()}
+    given |= {name: state[name].clone() for name in given.keys() & state.keys()}
+    given |= {name: state[name] for name, _ in model.named_parameters()}
+    with in_mode(model, False):
+        named = {f"model.{name}": each for name, each in given.items()}
+        return torch.func.functional_call(_Applied(model, function), named, (batch,))
