@@ -2,6 +2,8 @@
 
     python benchmarks/chaos.py [--kills 40] [--seed 0] [flax keras-jax keras-tensorflow loop]
 
+With PyTorch installed, "torch" and "torch-loop" are programs too.
+
 The seed fixes each signal and its delay. The step that it lands on still varies with the machine.
 """
 
@@ -30,8 +32,9 @@ def life(kind, directory, steps, devices):
 
     warnings.filterwarnings("ignore", ".*before its first checkpoint", tk.Notice)
     warnings.filterwarnings("error", "Damaged", tk.Notice)  # No kill may damage a checkpoint.
-    tk.connect("cpu", framework="tensorflow" if "tensorflow" in kind else "jax", devices=devices)
-    program = PROGRAMS[kind.split("-")[0]]
+    framework = next((name for name in ("tensorflow", "torch") if name in kind), "jax")
+    tk.connect("cpu", framework=framework, devices=devices)
+    program = PROGRAMS["keras" if "keras" in kind else kind]
     try:
         run = program(directory, steps=steps)
     except tk.Preempted:
@@ -77,7 +80,7 @@ def torment(kind, kills, seed, steps, devices):
     # Forked from a process that has done the imports, which take longer than the training.
     os.environ["KERAS_BACKEND"] = "tensorflow" if "tensorflow" in kind else "jax"
     context = multiprocessing.get_context("forkserver")
-    framework = "keras" if "keras" in kind else "flax.nnx"
+    framework = "keras" if "keras" in kind else "torch._dynamo" if "torch" in kind else "flax.nnx"
     context.set_forkserver_preload([framework, "optax", "tpukit.training.saver", "pytest"])
     chance, counts = random.Random(f"{seed} {kind}"), Counter()
 

@@ -43,6 +43,8 @@ def pytest_configure(config):
         TF_CPP_MIN_LOG_LEVEL="2",
         NO_PROXY="127.0.0.1,localhost",
     )
+    if config.getoption("--torch"):
+        os.environ["OMP_NUM_THREADS"] = "1"  # Its threads spin while another test has their core.
     config.addinivalue_line("markers", "keras(*backends): needs Keras on one of these backends")
     config.addinivalue_line("markers", "torch: needs PyTorch, and runs only with --torch")
 
@@ -76,7 +78,8 @@ def runtimes(request):
     import tpukit as tk
     from tpukit.runtime import connection
 
-    framework = request.config.getoption("--keras")
+    option = request.config.getoption
+    framework = "torch" if option("--torch") else option("--keras")
     found = {}
     for count in (8, 1):
         connection._live.clear()

@@ -110,3 +110,51 @@ class Keras:
 
     def weights(self, model):
         return model.get_weights()
+
+
+class Torch:
+    def _with(self, model, kind, rate):
+        import torch
+
+        return model, {"optimizer": lambda weights: getattr(torch.optim, kind)(weights, rate)}
+
+    def linear(self, kernel, rate=0.1, *, numbers=False):
+        import torch
+
+        model = torch.nn.Linear(*kernel.shape)
+        weight = torch.tensor(kernel.T, dtype=torch.float32)
+        model.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight))})
+        return self._with(model, "SGD", rate)
+
+    def deep(self, *, noisy=False, rate=0.01, width=32):
+        import torch
+        from torch import nn
+
+        torch.default_generator.manual_seed(0)
+        noise = [nn.BatchNorm1d(width, momentum=0.5), nn.Dropout(0.5)] if noisy else []
+        model = nn.Sequential(nn.Linear(4, width), *noise, nn.ReLU(), nn.Linear(width, 3))
+        return self._with(model, "Adam", rate)
+
+    def sequences(self):
+        from torch import nn
+
+        return nn.Sequential(nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten(), nn.Linear(4, 3)), {}
+
+    def counting(self):
+        import torch
+
+        class Counting(torch.nn.Linear):
+            def forward(self, x):
+                self.count = self.count + self.training  # A new tensor, as many modules make one.
+                return super().forward(x)
+
+        model = Counting(4, 3)
+        model.register_buffer("count", torch.tensor(0))
+        return model, {}
+
+    def steps_taken(self, model):
+        return int(model.count)
+
+    def weights(self, model):
+        tensors = [each for each in model.state_dict().values() if each.is_floating_point()]
+        return [each.numpy().T.copy() for each in sorted(tensors, key=lambda each: -each.ndim)]

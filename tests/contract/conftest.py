@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.contract.adapters import Flax, Keras
+from tests.contract.adapters import Flax, Keras, Torch
 
 
 @pytest.fixture(
     params=[
         pytest.param(Flax(), id="flax"),
         pytest.param(Keras(), id="keras", marks=pytest.mark.keras("jax", "tensorflow")),
+        pytest.param(Torch(), id="torch", marks=pytest.mark.torch),
     ]
 )
 def adapter(request):

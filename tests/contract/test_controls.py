@@ -32,7 +32,8 @@ def test_saving_and_profiling_in_mid_run_change_nothing(adapter, monkeypatch, tm
         assert int(saved.optimizer.iterations.numpy()) == 8
         kernel = saved.get_weights()[0]
     else:
-        kernel = load_file(path)["layers.0.kernel"]
+        saved = load_file(path)
+        kernel = saved["0.weight"].T if "0.weight" in saved else saved["layers.0.kernel"]
     assert kernel.shape == expected[0].shape
     assert not np.array_equal(kernel, expected[0])
 

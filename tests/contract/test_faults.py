@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import weakref
 
@@ -12,6 +13,7 @@ import tpukit as tk
 from tests.contract.adapters import Flax
 from tests.support import Watcher, blobs, steps_of
 from tpukit.data.order import EndlessOrder
+from tpukit.runtime.connection import connected
 
 KERNEL = np.eye(4, 3)
 
@@ -66,6 +68,9 @@ def live_bytes():
     import jax
 
     gc.collect()
+    if connected().framework == "torch":
+        kinds = sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter
+        return sum(each.nbytes for each in gc.get_objects() if type(each) in kinds)
     return sum(array.nbytes for array in jax.live_arrays())
 
 

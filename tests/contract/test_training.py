@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tpukit as tk
+from tests.contract.adapters import Torch
 from tests.support import Watcher, blobs, steps_of, values
 from tpukit.data.order import EndlessOrder
 
@@ -156,7 +157,13 @@ def test_float16_scales_the_loss_so_that_small_gradients_survive(adapter):
     x, y = blobs()
     data = tk.data.arrays({"x": x, "y": y, "sample_weight": np.full(len(x), 1e-7, np.float32)})
     model, options = adapter.deep(rate=1.0)
-    if options:
+    if isinstance(adapter, Torch):
+        from torch.nn.functional import cross_entropy
+
+        options["loss"] = lambda model, batch: (
+            1e-7 * cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+        )
+    elif options:
         import optax
 
         def tiny(model, batch):

@@ -6,7 +6,13 @@ _unbroken = {}
 
 
 @pytest.fixture(
-    params=["flax", "loop", pytest.param("keras", marks=pytest.mark.keras("jax", "tensorflow"))]
+    params=[
+        "flax",
+        "loop",
+        pytest.param("keras", marks=pytest.mark.keras("jax", "tensorflow")),
+        pytest.param("torch", marks=pytest.mark.torch),
+        pytest.param("torch-loop", marks=pytest.mark.torch),
+    ]
 )
 def program(request):
     return PROGRAMS[request.param]
@@ -23,3 +29,8 @@ def unbroken(program, devices, tmp_path_factory):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "my run [1]"
+
+
+def pytest_collection_modifyitems(items):
+    """Each of its processes imports PyTorch anew. benchmarks/chaos.py runs it on request."""
+    items[:] = [item for item in items if not ("at_random" in item.name and "-loop" in item.name)]

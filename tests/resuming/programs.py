@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tpukit as tk
-from tests.contract.adapters import Flax, Keras
+from tests.contract.adapters import Flax, Keras, Torch
 from tests.support import blobs
 from tpukit.storage import checkpoints
 from tpukit.storage.store import Store
@@ -87,7 +87,41 @@ class Loop:
         return [np.array(weight) for weight in run.model["weights"].values()]
 
 
-PROGRAMS = {"flax": Fit(Flax()), "keras": Fit(Keras()), "loop": Loop()}
+class TorchLoop:
+    def new_model(self, width=32):
+        import torch
+
+        model, _ = Torch().deep(noisy=True, width=width)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def __call__(self, directory, data=None, *, width=32, steps=STEPS, batch_size=16, **changes):
+        from torch.nn.functional import cross_entropy
+
+        with tk.Run(directory, **{"resume": True, "checkpoint_every": EVERY} | changes) as run:
+            state = run.restore(self.new_model(width))
+            data = blobs(100) if data is None else data
+            for batch in run.batches(data, batch_size=batch_size, steps=steps):
+                state["optimizer"].zero_grad()
+                loss = cross_entropy(state["model"](batch["x"]), batch["y"])
+                loss.backward()
+                state["optimizer"].step()
+                state["scheduler"].step()
+                run.record({"loss": loss}, state=state)
+        return run
+
+    def weights(self, run):
+        return Torch().weights(run.model["model"])
+
+
+PROGRAMS = {
+    "flax": Fit(Flax()),
+    "keras": Fit(Keras()),
+    "torch": Fit(Torch()),
+    "loop": Loop(),
+    "torch-loop": TorchLoop(),
+}
 
 
 def stored(directory):

@@ -141,7 +141,7 @@ def test_saved_on_eight_devices_it_goes_on_on_one_by_a_relative_path(
     run = program("run")
     expected = [value for _, value in unbroken.outcome["history"]["loss"]]
     assert values(run)[:30] == expected[:30]
-    if runtimes[1].framework == "jax":  # TensorFlow's replicas each draw and normalise alone.
+    if runtimes[1].framework == "jax":  # The others' replicas each draw and normalise alone.
         np.testing.assert_allclose(values(run), expected, rtol=1e-3)
     opened = tk.Run.open("run", model=program.new_model())
     for weight, trained in zip(program.weights(opened), program.weights(run), strict=True):
@@ -165,7 +165,7 @@ def test_other_data_batch_size_seed_or_model_is_named(program, unbroken, folder)
         ({"seed": 1}, "had seed=0, and this one has 1"),
         (
             {"width": 16},
-            r"had another .* was float32\[(4, )?32\], and here it is float32\[(4, )?16",
+            r"had another .* was float32\[(4, )?32(, 4)?\], and here it is float32\[(4, )?16",
         ),
     ]:
         with pytest.raises(tk.Error, match=words):

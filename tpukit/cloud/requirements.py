@@ -98,6 +98,8 @@ def for_own_environment(wanted: list[str], accelerator: str, *, tensorflow: bool
         chosen["tensorflow"] = f"tensorflow{extra}{_pin('tensorflow', 'tensorflow-cpu')}"
     named = {_name(argument) for argument in wanted}
     kept = [line for name, line in chosen.items() if name not in named]
-    if accelerator in _JAX_EXTRAS and not any(re.match(r"jax\s*\[", line) for line in wanted):
+    # PyTorch/XLA pins its own libtpu, which JAX's pin would contradict.
+    driven = "torch-xla" in named or any(re.match(r"jax\s*\[", line) for line in wanted)
+    if accelerator in _JAX_EXTRAS and not driven:
         kept.append(f"jax{_JAX_EXTRAS[accelerator]}")
     return [*kept, *wanted]

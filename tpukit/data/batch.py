@@ -75,7 +75,7 @@ def take(batch: Batch, rows: Any) -> Batch:
 
 def signature(batch: Batch) -> Signature:
     """What a compiled step depends on: each field's name, shape and type."""
-    return tuple((name, batch[name].shape, batch[name].dtype.name) for name in sorted(batch))
+    return tuple((name, batch[name].shape, str(batch[name].dtype)) for name in sorted(batch))
 
 
 def scale_pixels(batch: Batch) -> Batch:

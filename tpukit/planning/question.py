@@ -51,6 +51,12 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
     return optional and len(arguments) == 1
 
 
+def _has_torch(arguments: tuple[Any, ...]) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = (torch.Tensor, torch.nn.Module) if torch else ()
+    return any(isinstance(leaf, kinds) for leaf in jax.tree.leaves(arguments))
+
+
 def _is_tf_function(subject: Any) -> bool:
     return "tensorflow" in sys.modules and hasattr(subject, "get_concrete_function")
 
@@ -99,6 +105,8 @@ class Question:
         try:
             if self.samples is not None:
                 return self._trace_step(self.samples, mesh)
+            if _has_torch(self.arguments):
+                raise adapters.refuse_to_imagine_torch()
             if _is_tf_function(self.subject):
                 from tpukit.planning import tensorflow_programs
 

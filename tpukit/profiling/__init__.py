@@ -11,7 +11,7 @@ __all__ = ["Profile", "profile"]
 
 
 def profile(source: Callable[..., Any] | str | os.PathLike[str], /, *args: Any) -> Profile:
-    """Find where the time of a JAX or TensorFlow function goes, or read a recorded trace.
+    """Find where the time of a JAX, TensorFlow or PyTorch function goes, or read a trace.
 
     `profile(fn, *args)` calls `fn` several times on copies of its arguments, and then puts back
     the models and variables that it changed. If an argument is an iterator, the wait for its

@@ -34,9 +34,8 @@ def profile_call(function: Callable[..., Any], args: tuple[Any, ...], state: Any
         del first_call, result
         lockstep = calls.framework == "jax" and jax.process_count() > 1
         shapes = [_shape(leaf) for leaf in jax.tree.leaves(args) if hasattr(leaf, "shape")]
-        subject = Subject(
-            calls.framework, _chip(calls.framework), calls.prepare, 1, calls.most, lockstep, shapes
-        )
+        chip = _torch().chip(held) if calls.framework == "torch" else _chip(calls.framework)
+        subject = Subject(calls.framework, chip, calls.prepare, 1, calls.most, lockstep, shapes)
         found = measure(subject, watch)
     return replace(found, compile_seconds=first_seconds + (found.compile_seconds or 0))
 
@@ -85,6 +84,8 @@ class _Calls:
     def _wait(self, tree: Any) -> None:
         if self.framework == "jax":
             sys.modules["jax"].block_until_ready(_live(tree))
+        elif self.framework == "torch":
+            _torch().wait()
         elif _chip("tensorflow"):
             sys.modules["tensorflow"].test.experimental.sync_devices()
 
@@ -152,13 +153,19 @@ def _framework(results: list[Any], held: list[Any]) -> str:
     """By what the function returned, or else by what it was given and refers to."""
     for values in results, held:
         if any(_from(value, "torch") for value in values):
-            raise Error("tk.profile traces JAX and TensorFlow. For PyTorch, use torch.profiler.")
+            return "torch"
         if any(_from(value, "jaxlib") or _from(value, "jax") for value in values):
             return "jax"
         if any(_from(value, "tensorflow") for value in values):
             return "tensorflow"
     runtime = connected()
     return runtime.framework if runtime else "jax"
+
+
+def _torch() -> Any:
+    from tpukit.profiling import torch_capture
+
+    return torch_capture
 
 
 def _chip(framework: str) -> str | None:

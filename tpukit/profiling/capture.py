@@ -1,4 +1,4 @@
-"""Recording a trace with either framework's profiler. A capture closes on every way out."""
+"""Recording a trace with a framework's profiler. A capture closes on every way out."""
 
 import sys
 import tempfile
@@ -20,6 +20,10 @@ _BUSY = (
 def capture(framework: str, work: Callable[[], object]) -> bytes:
     """The trace of this work."""
     recording = _tensorflow_recording if framework == "tensorflow" else _jax_recording
+    if framework == "torch":
+        from tpukit.profiling.torch_capture import xla_recording
+
+        recording = xla_recording
     with tempfile.TemporaryDirectory(prefix="tpukit-trace-") as folder:
         with recording(folder):
             work()
@@ -29,6 +33,10 @@ def capture(framework: str, work: Callable[[], object]) -> bytes:
 
 
 def annotation(framework: str, name: str, **stats: Any) -> AbstractContextManager[Any]:
+    if framework == "torch":
+        from tpukit.profiling import torch_capture
+
+        return torch_capture.annotation(name, **stats)
     if framework == "tensorflow":
         return sys.modules["tensorflow"].profiler.experimental.Trace(name, **stats)
     return sys.modules["jax"].profiler.TraceAnnotation(name, **stats)

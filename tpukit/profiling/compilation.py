@@ -44,7 +44,8 @@ class CompileWatch:
 
 def compile_seconds() -> float:
     """All that JAX has spent in this thread on tracing and compiling, since the first call."""
-    _listen()
+    if "jax" in sys.modules:  # Importing it would hide from `connect` that PyTorch is alone.
+        _listen()
     return float(getattr(_state, "seconds", 0.0))
 
 

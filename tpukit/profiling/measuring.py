@@ -14,6 +14,7 @@ from tpukit.profiling.intervals import covered
 from tpukit.profiling.lines import Lines
 from tpukit.profiling.programs import Shapes
 from tpukit.profiling.result import PARTS, Profile
+from tpukit.profiling.trace import Trace
 from tpukit.profiling.xplane import read_trace
 
 _WINDOW_SECONDS = 0.02  # Calls are queued for this long before one wait, as a loop queues them.
@@ -67,15 +68,9 @@ def measure(subject: Subject, watch: CompileWatch) -> Profile:
     steady = [seconds for seconds, lost in zip(times, compiling[1:], strict=True) if not lost]
     step_seconds = statistics.median(steady or times) / steps
     few = min(steps, 32)  # A device drops events from a long trace.
-    serialized = capture(
-        subject.framework, lambda: times.extend(window(few, number) for number in range(traced))
+    trace, serialized = _record(
+        subject, lambda: times.extend(window(few, number) for number in range(traced))
     )
-
-    trace = read_trace(serialized, subject.arguments)
-    if subject.framework == "tensorflow":
-        from tpukit.profiling.tensorflow_graphs import explain
-
-        explain(trace)
     lines = Lines()
     found = analyse(trace, serialized, lines.locate)
     if lines.changed:
@@ -114,6 +109,21 @@ def measure(subject: Subject, watch: CompileWatch) -> Profile:
         compile_seconds=sum(compiling),
         recompile_share=min(1.0, sum(compiling[1:]) / sum(times)),
     )
+
+
+def _record(subject: Subject, work: Callable[[], object]) -> tuple[Trace, bytes]:
+    if subject.framework == "torch":
+        from tpukit.profiling import torch_capture
+
+        if not torch_capture.on_xla():
+            return torch_capture.record(work, subject.chip)
+    serialized = capture(subject.framework, work)
+    trace = read_trace(serialized, subject.arguments)
+    if subject.framework == "tensorflow":
+        from tpukit.profiling.tensorflow_graphs import explain
+
+        explain(trace)
+    return trace, serialized
 
 
 def rescale_rate(found: Profile, step_seconds: float) -> float | None:

@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from tpukit.profiling.sources import is_library
+from tpukit.runtime.connection import connected
+from tpukit.runtime.torch_runtime import keeping_randomness
 
 
 def held_by(*holders: Any) -> list[Any]:
@@ -55,8 +57,10 @@ def _names(code: Any) -> Iterator[str]:
 
 @contextmanager
 def preserving(objects: Iterable[Any]) -> Iterator[None]:
-    """Put back the values of the NNX, Keras and TensorFlow objects among these."""
+    """Put back the values of the NNX, Keras, TensorFlow and PyTorch objects among these."""
     with ExitStack() as stack:
+        if "torch" in sys.modules:
+            stack.enter_context(keeping_randomness(connected("torch")))
         for found in objects:
             if restore := _restorer(found):
                 stack.callback(restore)
@@ -64,6 +68,11 @@ def preserving(objects: Iterable[Any]) -> Iterator[None]:
 
 
 def _restorer(found: Any) -> Callable[[], object] | None:
+    if "torch" in sys.modules:
+        from tpukit.tasks import torch_state
+
+        if torch_state.is_stateful(found):
+            return torch_state.restorer(found)
     keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
     if keras and isinstance(found, keras.Layer | keras.Optimizer | keras.Metric):
         variables = [*found.variables, *getattr(getattr(found, "optimizer", None), "variables", ())]

@@ -136,14 +136,24 @@ class Profile(Displayable):
         """Serve the full XProf for this trace on loopback, until `.close()` or Python's exit."""
         from tpukit.profiling.xprof import serve
 
+        if self._is_json:
+            raise Error(
+                "XProf cannot read PyTorch's traces. Write this one with profile.save(path), and "
+                "open that file in Perfetto or at chrome://tracing."
+            )
         return serve(self._whole_trace())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the trace as an `.xplane.pb` file, which `tk.profile` and XProf read."""
+        """Write the trace as an `.xplane.pb` file, which `tk.profile` and XProf read.
+
+        PyTorch's, on a CPU or a GPU, is a `.json` file for Perfetto.
+        """
         target = Path(path).expanduser()
         if target.is_dir():
             target /= "profile"
-        if not target.name.endswith(".xplane.pb"):  # XProf looks for no other name.
+        if self._is_json:
+            target = target.with_name(f"{target.name.removesuffix('.json')}.json")
+        elif not target.name.endswith(".xplane.pb"):  # XProf looks for no other name.
             target = target.with_name(f"{target.name.removesuffix('.pb')}.xplane.pb")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -151,6 +161,10 @@ class Profile(Displayable):
         except OSError as error:
             raise Error(f"{target} cannot be written: {error.strerror}. Choose another.") from None
         return target
+
+    @property
+    def _is_json(self) -> bool:
+        return self._trace.startswith(b"{")
 
     def _whole_trace(self) -> bytes:
         if not self._trace:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 _OWN = Path(__file__).parents[1].as_posix()
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|^<(frozen|embedded)")
-_PRIMITIVES = re.compile(r"/tensorflow/python/|/keras/src/(backend|ops|utils)/")
+_PRIMITIVES = re.compile(
+    r"/tensorflow/python/|/keras/src/(backend|ops|utils)/|/torch/(nn/functional|_)"
+)
 _WRAPPERS = re.compile(r"/(transforms|jax|tensorflow|IPython|ipykernel)/")
 _PLUMBING = re.compile(
     r"while(_\d+)?|body|cond|closed_call|checkpoint|remat\w*|rematted_computation|shard_map|"

@@ -84,7 +84,7 @@ def record(work: Callable[[], object], chip: str | None) -> tuple[Trace, bytes]:
     trace = torch_events.read(recording.kineto_results.events(), list(naming.places), chip)
     with tempfile.TemporaryDirectory(prefix="tpukit-trace-") as folder:
         recording.export_chrome_trace(str(file := Path(folder, "trace.json")))
-        return trace, file.read_bytes() if file.exists() else b""
+        return trace, file.read_bytes().lstrip() if file.exists() else b""
 
 
 class _Naming(TorchFunctionMode):

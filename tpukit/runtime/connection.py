@@ -10,13 +10,14 @@ from tpukit import display
 from tpukit.display import Problem
 from tpukit.errors import Error, check_choice, check_count, warn
 from tpukit.runtime import host as hosts
-from tpukit.runtime import jax_runtime, tensorflow_runtime
+from tpukit.runtime import jax_runtime, tensorflow_runtime, torch_runtime
 from tpukit.runtime.cluster import Cluster
 from tpukit.runtime.detection import on_cpu, survey
 from tpukit.runtime.packages import keras_backend, keras_problems
 from tpukit.runtime.platforms import TITLES, how_to_get_accelerator
 from tpukit.runtime.records import Environment, Runtime
 
+_OTHERS = {"jax", "keras", "tensorflow"}
 _live: dict[str, Runtime] = {}
 """By framework; the last one connected comes last."""
 
@@ -29,22 +30,22 @@ def connect(
     mesh: Mapping[str, int] | Any | None = None,
     timeout_seconds: float = 300,
 ) -> Runtime:
-    """Start JAX or TensorFlow on this machine's accelerator, and show what was found.
+    """Start JAX, TensorFlow or PyTorch on this machine's accelerator, and show what was found.
 
     It is safe to call again: what a later call omits stays as it is.
 
     Args:
         accelerator: "auto", "tpu", "gpu" or "cpu". "auto" refuses, rather than use the CPU, when
             an accelerator is present and cannot be used.
-        framework: "jax" or "tensorflow". The default is JAX, unless Keras is already running on
-            TensorFlow, Flax is not imported and there is no TPU.
+        framework: "jax", "tensorflow" or "torch". The default is JAX, unless PyTorch alone is
+            imported, or Keras is already running on TensorFlow without Flax or a TPU.
         devices: How many devices of each host to use. On a CPU, how many to simulate.
         mesh: For JAX, axis sizes such as `{"data": -1, "model": 2}`, or a `jax.sharding.Mesh`.
         timeout_seconds: How long to wait for the TPU and the other hosts.
     """
     check_choice("accelerator", accelerator, ("auto", "tpu", "gpu", "cpu"))
     if framework is not None:
-        check_choice("framework", framework, ("jax", "tensorflow"))
+        check_choice("framework", framework, ("jax", "tensorflow", "torch"))
     if devices is not None:
         devices = check_count("devices", devices)
     host = hosts.this_host()
@@ -75,13 +76,12 @@ def connect(
 
 def live_runtime(framework: str | None = None) -> Runtime:
     """The runtime of this framework, or the latest one. It connects if nobody has."""
-    live = connected() if framework is None else _live.get(framework)
-    return live or connect(framework=framework)
+    return connected(framework) or connect(framework=framework)
 
 
-def connected() -> Runtime | None:
-    """The latest runtime, if anyone has connected."""
-    return next(reversed(_live.values()), None)
+def connected(framework: str | None = None) -> Runtime | None:
+    """The runtime of this framework, or the latest one, if anyone has connected."""
+    return _live.get(framework) if framework else next(reversed(_live.values()), None)
 
 
 def _local_count(runtime: Runtime) -> int:
@@ -111,7 +111,9 @@ def _start(
     timeout_seconds: float,
 ) -> Runtime:
     found = survey(host, metadata_seconds=5)
-    if framework is None:
+    if framework is None and "torch" in sys.modules and not _OTHERS & sys.modules.keys():
+        framework = "torch"
+    elif framework is None:
         uses_tensorflow = keras_backend() == "tensorflow" and "flax" not in sys.modules
         wants_jax = found.accelerator == "tpu" or host.variable("KERAS_BACKEND") == "jax"
         framework = "tensorflow" if uses_tensorflow and not wants_jax else "jax"
@@ -119,6 +121,12 @@ def _start(
     if found.hosts > 1:
         _check_can_join(found, framework)
 
+    if found.accelerator == "tpu":
+        _check_tpu_is_free(framework)
+    if framework == "torch":
+        found = replace(found, problems=(*found.problems, *_make_room_for_torch(found, devices)))
+        cpu_asked = accelerator == "cpu"
+        return torch_runtime.start(found, devices, cpu_asked=cpu_asked, seconds=timeout_seconds)
     if framework == "tensorflow":
         if keras_backend() is None:
             os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -141,6 +149,32 @@ def _start(
     if keras_backend() is None:  # So that a later `import keras` runs where JAX does.
         os.environ.setdefault("KERAS_BACKEND", "jax")
     return runtime
+
+
+def _check_tpu_is_free(framework: str) -> None:
+    """PyTorch/XLA and JAX each load libtpu for themselves, and only one can have the chips."""
+    holders = {name for name, live in _live.items() if live.accelerator == "tpu"}
+    holders |= {"jax"} if framework == "torch" and jax_runtime.runs_on("tpu") else set()
+    if holders and "torch" in holders | {framework}:
+        raise Error(
+            f"{min(holders)} already has the TPU, and cannot share it with {framework}. Restart "
+            f'the kernel, and first call tk.connect(framework="{framework}"). To train on the CPU '
+            f'beside it, call tk.connect("cpu", framework="{framework}").'
+        )
+
+
+def _make_room_for_torch(found: Environment, devices: int | None) -> list[Problem]:
+    """JAX still writes the checkpoints, and TensorFlow may read the data."""
+    problems = []
+    if "tensorflow" not in _live:
+        problems += tensorflow_runtime.stand_aside(found.accelerator, devices)
+    reserves = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
+    if found.accelerator == "gpu" and reserves and jax_runtime.runs_on("gpu"):
+        message = "JAX started first, and has reserved most of the GPU's memory."
+        fix = 'If PyTorch runs out, restart the kernel and first call connect(framework="torch").'
+        problems.append(Problem("jax-holds-memory", "warning", message, fix))
+    jax_runtime.stand_aside(found.accelerator, devices)
+    return problems
 
 
 def _choose(found: Environment, accelerator: str, framework: str) -> Environment:
@@ -170,6 +204,11 @@ def _choose(found: Environment, accelerator: str, framework: str) -> Environment
 
 
 def _check_can_join(found: Environment, framework: str) -> None:
+    if framework == "torch":
+        raise Error(
+            f"This job has {found.hosts} hosts, and tpukit runs PyTorch on one only. Use a "
+            "single host, with all its chips, or a Flax or Keras model."
+        )
     if framework == "tensorflow" and found.accelerator == "tpu":
         raise Error(
             f"This TPU has {found.hosts} hosts, and tpukit runs TensorFlow on a TPU of one only. "

@@ -59,7 +59,7 @@ def keep_to_cpu() -> None:
 
 
 def stand_aside(accelerator: str, count: int | None) -> None:
-    """Prepare JAX, without starting it, to share this process with TensorFlow."""
+    """Prepare JAX, without starting it, to share this process with another framework."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
@@ -67,6 +67,11 @@ def stand_aside(accelerator: str, count: int | None) -> None:
         keep_to_cpu()
     if accelerator == "cpu" and count is not None and not _started():
         jax.config.update("jax_num_cpu_devices", count)
+
+
+def runs_on(platform: str) -> bool:
+    """Asked without starting it."""
+    return "jax" in sys.modules and _started() and sys.modules["jax"].default_backend() == platform
 
 
 def _started() -> bool:

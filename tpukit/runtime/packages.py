@@ -15,6 +15,7 @@ _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 def find_versions(host: Host) -> dict[str, str]:
     found = {name: host.version(name) for name in ("tpukit", "jax", "flax", "optax", "keras")}
     found["tensorflow"] = host.version(*_TENSORFLOWS)
+    found |= {name: host.version(name) for name in ("torch", "torch_xla")}
     found["libtpu"] = host.version("libtpu", "libtpu-nightly")
     versions = {name: version for name, version in found.items() if version}
     return {"python": platform.python_version()} | versions

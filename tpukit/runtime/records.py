@@ -69,7 +69,7 @@ class Runtime(Environment):
 
     framework: str
     devices: tuple[Any, ...] = field(repr=False)
-    """Those of all hosts: JAX devices, or TensorFlow's device names."""
+    """Those of all hosts: JAX's or PyTorch's devices, or TensorFlow's device names."""
     mesh: Any = None
     """The `jax.sharding.Mesh`, whose "data" axis divides each batch."""
     strategy: Any = None
@@ -113,6 +113,8 @@ class Runtime(Environment):
         if self.mesh is not None:
             axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
             started = f"JAX on {devices}, mesh {axes}"
+        elif self.framework == "torch":
+            started = f"PyTorch on {devices}"
         elif len(self.devices) > 1:
             started = f"TensorFlow on {devices}, {self._strategy_name}"
         else:

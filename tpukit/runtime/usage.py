@@ -43,6 +43,10 @@ def _framework_memory(runtime: Runtime) -> list[Usage]:
             if runtime.framework == "tensorflow":
                 used = sys.modules["tensorflow"].config.experimental.get_memory_info(device)
                 found.append(Usage(name, used["current"], runtime.memory_bytes))
+            elif runtime.framework == "torch":  # PyTorch/XLA has no figure for each chip.
+                on_gpu = device.type == "cuda"
+                taken = sys.modules["torch"].cuda.memory_allocated(device) if on_gpu else None
+                found.append(Usage(name, taken, runtime.memory_bytes))
             else:
                 stats = device.memory_stats() or {}
                 found.append(Usage(name, stats.get("bytes_in_use"), stats.get("bytes_limit")))

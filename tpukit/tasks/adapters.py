@@ -10,12 +10,18 @@ from typing import Any
 
 from tpukit.data.batch import Batch
 from tpukit.errors import Error, warn
-from tpukit.runtime import Runtime, live_runtime
+from tpukit.runtime import Runtime, live_runtime, torch_runtime
+from tpukit.runtime.connection import connected
 from tpukit.runtime.packages import keras_backend
 from tpukit.tasks.engine import Engine
 from tpukit.tasks.task import Recipe, Task
 
-_FRAMEWORKS = {"flax_nnx": "jax", "keras_jax": "jax", "keras_tensorflow": "tensorflow"}
+_FRAMEWORKS = {
+    "flax_nnx": "jax",
+    "keras_jax": "jax",
+    "keras_tensorflow": "tensorflow",
+    "torch_module": "torch",
+}
 
 
 def resolve(model: Any, recipe: Recipe) -> tuple[Any, Recipe, Runtime]:
@@ -33,6 +39,8 @@ def start(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime, *, pixels
     task = task_of(model, sample, recipe, runtime, pixels=pixels)
     if task.framework == "tensorflow":
         return _module("tensorflow_engine").TensorFlowEngine(task, runtime, recipe)
+    if task.framework == "torch":
+        return _module("torch_engine").TorchEngine(task, runtime, recipe)
     return _module("jax_engine").JaxEngine(task, runtime, recipe)
 
 
@@ -73,7 +81,9 @@ def imagined(model: Any, recipe: Recipe, placement: Any) -> Iterator[tuple[Any, 
         factory = None if is_model(model) else model
         if factory is not None:
             model = _imagine(factory, placement)
-        if (name := _known_adapter(type(model))) == "flax_nnx":
+        if (name := _known_adapter(type(model))) == "torch_module":
+            raise refuse_to_imagine_torch()
+        if name == "flax_nnx":
             model = _module(name).placed(model, placement)
         else:
             hollow = hollow or stack.enter_context(_module("keras_hollow").Hollow())
@@ -82,6 +92,14 @@ def imagined(model: Any, recipe: Recipe, placement: Any) -> Iterator[tuple[Any, 
                 model = factory()
             recipe = hollow.borrow(model, first, recipe)
         yield model, recipe, _FRAMEWORKS[name]
+
+
+def refuse_to_imagine_torch() -> Error:
+    return Error(
+        "preflight and advise compile JAX and TensorFlow, and this is PyTorch, whose step can be "
+        "compiled only on the device itself. Train a few steps there, and call run.profile(); or "
+        "ask about a Flax or Keras model of the same size."
+    )
 
 
 def _imagine(factory: Any, placement: Any) -> Any:
@@ -109,6 +127,8 @@ def _adapter_name(kind: type) -> str | None:
                 "TensorFlow. Restart the kernel, and set KERAS_BACKEND=jax before importing it."
             )
         return name
+    if issubclass(kind, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        return "torch_module"
     return "flax_nnx" if nnx and issubclass(kind, nnx.Module) else None
 
 
@@ -117,8 +137,8 @@ def _known_adapter(kind: type) -> str:
         return name
     raise Error(
         f"A {kind.__module__.split('.')[0]}.{kind.__name__} is not a model that fit can train. "
-        "Give a flax.nnx.Module, a keras.Model, a function without arguments that makes one, or a "
-        "tk.Task. Anything else can train in a loop of your own, with tk.Run."
+        "Give a flax.nnx.Module, a keras.Model, a torch.nn.Module, a function without arguments "
+        "that makes one, or a tk.Task. Anything else can train in a loop of your own, with tk.Run."
     )
 
 
@@ -145,6 +165,20 @@ def _create(factory: Any, recipe: Recipe) -> tuple[Any, bool]:
     """
     if not _is_factory(factory):
         _known_adapter(type(factory))
+    with ExitStack() as stack:
+        if "torch" in sys.modules:  # So that the seed fixes a PyTorch model's first weights.
+            stack.enter_context(torch_runtime.keeping_randomness(None))
+            torch_runtime.seed(None, recipe.seed)
+        # Tracing would start JAX, which would take the accelerator before PyTorch could.
+        latest, others = connected(), {"flax", "keras"} & sys.modules.keys()
+        if latest.framework == "torch" if latest else "torch" in sys.modules and not others:
+            if _known_adapter(type(model := factory())) == "torch_module":
+                return model, False
+            del model
+        return _create_in_place(factory, recipe)
+
+
+def _create_in_place(factory: Any, recipe: Recipe) -> tuple[Any, bool]:
     if live_runtime().framework == "tensorflow":
         model = _module("keras_tensorflow").create(factory, recipe, live_runtime())
         if _known_adapter(type(model)) != "flax_nnx":
@@ -168,5 +202,7 @@ def _create(factory: Any, recipe: Recipe) -> tuple[Any, bool]:
             return made, False
     if (name := _known_adapter(type(made))) == "flax_nnx":
         return made, True
+    if name == "torch_module":
+        return made, False
     model = _module(name).create(factory, recipe, live_runtime(_FRAMEWORKS[name]))
     return model, not {id(weight) for weight in made.weights} & set(map(id, model.weights))

@@ -59,29 +59,29 @@ def fitting_layout(
         raise
 
 
-def caller(model: Any, sample: Batch) -> Callable[[Any, Batch], Any]:
+def caller(model: Any) -> Callable[[Any, Batch], Any]:
     """`call(model, batch)`, by the arguments that this model's `forward` takes."""
     try:
         signature = inspect.signature(plain(model).forward)
     except ValueError:  # TorchScript's has none.
         signature = inspect.Signature()
-    masked = "mask" in sample and "attention_mask" in signature.parameters
-    try:
-        by_name = "x" not in sample and bool(signature.bind(**model_inputs(sample)))
-    except TypeError:
-        by_name = False
+
+    def takes(fields: Batch) -> bool:
+        try:
+            signature.bind(**fields)
+        except TypeError:
+            return False
+        return True
 
     def call(model: Any, batch: Batch) -> Any:
         inputs = model_inputs(batch)
-        if by_name:
+        if "x" not in batch and takes(inputs):
             outputs = model(**inputs)
-        elif masked:
+        elif "mask" in batch and "attention_mask" in signature.parameters:
             outputs = model(inputs, attention_mask=batch["mask"].long())
         else:
             outputs = model(inputs)
-        # As Hugging Face's models give them.
-        return (
-            outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
-        )
+        named = isinstance(outputs, Mapping) and "logits" in outputs  # As Hugging Face's are.
+        return outputs["logits"] if named else outputs
 
     return call

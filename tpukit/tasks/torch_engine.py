@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import numpy as np
 import torch
@@ -63,7 +64,8 @@ class TorchEngine:
             return longest, False
         # A trial step shows a mistake before anything is written, and counts the work.
         counter = FlopCounterMode(display=False)
-        with self.scratch(), torch.compiler.set_stance("force_eager"), counter:
+        with self.scratch(), torch.compiler.set_stance("force_eager"), counter, catch_warnings():
+            filterwarnings("ignore", ".*global hooks on modules")  # The counter's own.
             self.train(self.stage(take(sample, None), rows_of(sample)), 0, range(1), 0.0)
         flops = counter.get_total_flops()
         self.work = Work(flops) if flops else None

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -112,8 +113,8 @@ def module_loss(criterion: Any, outputs: Any, labels: Any) -> tuple[Score, dict[
             return _by_class(criterion, outputs, labels.long(), batch)
         if outputs.numel() == labels.numel():  # Or (B, 1) would broadcast against (B,).
             outputs, labels = outputs.reshape(labels.shape), labels.float()
-        with torch.autocast(outputs.device.type, enabled=False):  # BCELoss refuses to run in it.
-            values = criterion(outputs, labels)
+        with torch.autocast("cuda", enabled=False) if outputs.is_cuda else nullcontext():
+            values = criterion(outputs, labels)  # BCELoss refuses to run in CUDA's autocast.
         threshold = 0.5 if isinstance(criterion, torch.nn.BCELoss) else 0
         metrics = {"accuracy": (outputs > threshold) == (labels > 0.5)} if binary else {}
         return Loss(values, metrics=metrics, weights=batch.get("sample_weight"))

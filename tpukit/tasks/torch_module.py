@@ -35,7 +35,8 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
     moved = move(model, runtime.devices[0])
     with torch_runtime.keeping_randomness(runtime), in_mode(model, False), torch.no_grad():
         torch_runtime.seed(runtime, recipe.seed, 0)  # Lazy modules make their weights here.
-        loss, predict, described = _try_out(model, sample, recipe.loss, dtype, runtime)
+        plain = torch_state.plain(model)  # A trial is not worth compiling.
+        loss, predict, described = _try_out(plain, sample, recipe.loss, dtype, runtime)
     updater = make_updater(model, recipe, moved)
     steps = Steps(model, updater, loss, recipe.accumulate, precision, runtime)
     return Task(
@@ -84,7 +85,7 @@ def _try_out(
         return torch_runtime.put_batch(take(sample, np.zeros(rows, int)), runtime)
 
     rows = min(rows_of(sample), 3)  # The whole batch may fit in memory only in parts.
-    labels, call = take(sample, slice(rows)).get("y"), caller(model, sample)
+    labels, call = take(sample, slice(rows)).get("y"), caller(model)
     own = loss is not None and not hasattr(loss, "reduction")
     if own and not callable(loss):
         raise Error(

@@ -7,7 +7,7 @@ gradients back after. One thread drives them all, as CUDA's calls return before 
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -93,7 +93,7 @@ class Steps:
         for part, model, device in zip(
             parts, itertools.cycle(models), itertools.cycle(self.devices)
         ):
-            with torch.autocast(device.type, self.half, enabled=self.half is not None):
+            with torch.autocast(device.type, self.half) if self.half else nullcontext():
                 result = self.loss(model, part)
             results.append(sums := torch_losses.sums(result, rows // count))
             if len(results) == 1:  # The true weight is known only after the last part.

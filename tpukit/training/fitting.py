@@ -54,21 +54,22 @@ def fit(
     The trained weights are written into `model`, even after an interrupt or an error.
 
     Args:
-        model: A Flax NNX module, a Keras model, a `Task`, or a function without arguments that
-            makes a model, which is then created already sharded.
+        model: A Flax NNX module, a Keras model, a PyTorch module, a `Task`, or a function without
+            arguments that makes a model, which is then created already sharded.
         train: A `Dataset`, `(x, y)`, anything with `len` and indexing, or an iterable.
         validation: Data to score after each epoch, or every `validate_every` steps.
         epochs: Passes over the data; 1 by default. Give this or `steps`.
         batch_size: Examples in a step, over all devices and hosts; 32 by default.
-        optimizer: From Optax or Keras; Adam by default. A compiled Keras model keeps its own.
+        optimizer: From Optax, Keras or PyTorch; Adam by default. A compiled Keras model keeps its
+            own. For PyTorch, also a scheduler, or a function from the parameters to either.
         learning_rate: A number or a schedule for the default optimizer; 0.001 by default.
-        loss: For Flax, `loss(model, batch)`, giving one value an example or a `Loss`. The default
-            is cross-entropy on logits for classes, and squared error for numbers.
+        loss: For Flax and PyTorch, `loss(model, batch)`, giving one value an example or a `Loss`.
+            The default is cross-entropy on logits for classes, and squared error for numbers.
         precision: "auto" (by chip), "float32", "bfloat16" or "float16". Weights stay float32.
         sharding: "data" copies the weights to each device; "fsdp" divides them (JAX only).
         accumulate: Into how many parts to cut each batch, to use less memory for the same update.
         early_stopping: How many validations without a new best to allow, or an `EarlyStopping`.
-        seed: Fixes the order of the data, and a Flax model's dropout.
+        seed: Fixes the order of the data, and a Flax or PyTorch model's dropout.
         directory: Where to keep checkpoints: a folder, a Drive mount, or a gs:// or s3:// URL.
         resume: Go on with the run that the directory holds, if it holds one. `steps` and `epochs`
             are the run's total, so a larger one extends a finished run.

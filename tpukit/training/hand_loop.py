@@ -215,7 +215,7 @@ def _may_have_moved(state: Any) -> bool:
 
     from tpukit.training import own_state
 
-    leaves = jax.tree.leaves(state, is_leaf=own_state._is_stateful)
+    leaves = jax.tree.leaves(state, is_leaf=own_state.is_stateful)
     fixed = [leaf for leaf in leaves if isinstance(leaf, jax.Array | int | float)]
     return len(fixed) < len(leaves) or any(map(own_state.is_gone, fixed))
 
@@ -235,6 +235,7 @@ def _check_hosts_agree(run: "Run", arrays: Mapping[str, Any]) -> None:
 
 def _feed(data: Data, size: int, seed: int, runtime: Runtime) -> tuple[Feed, Any]:
     """The batches that `fit` would train on, and what puts each on the mesh, if there is one."""
+    from tpukit.runtime.torch_runtime import put_batch
     from tpukit.tasks.placement import Placement
 
     placement = None if runtime.mesh is None else Placement(runtime.mesh)
@@ -242,6 +243,8 @@ def _feed(data: Data, size: int, seed: int, runtime: Runtime) -> tuple[Feed, Any
 
     def place(batch: Batch) -> Batch:
         batch = scale_pixels(batch) if data._pixels else batch
+        if runtime.framework == "torch":
+            return put_batch(batch, runtime)
         return placement.put_local_rows(batch, size, axis=0) if placement else batch
 
     return Feed.on(runtime, data, size, seed, rows), place  # Hosts agree here, not in a thread.

@@ -37,13 +37,13 @@ def _torch_objects(state: Any) -> dict[str, Any]:
     """By name. With a module come the global generators, from which its dropout draws."""
     if (torch_state := _torch()) is None:
         return {}
-    leaves, structure = jax.tree.flatten(state, is_leaf=_is_stateful)
+    leaves, structure = jax.tree.flatten(state, is_leaf=is_stateful)
     named = zip(leaf_names(structure.unflatten(range(len(leaves)))), leaves, strict=True)
     found = {name: leaf for name, leaf in named if torch_state.is_stateful(leaf)}
     return found | (torch_state.global_generators() if any(map(is_torch, leaves)) else {})
 
 
-def _is_stateful(found: Any) -> bool:
+def is_stateful(found: Any) -> bool:
     """Whether steps change it in place."""
     keras, tensorflow, nnx = sys.modules.get("keras"), sys.modules.get("tensorflow"), _nnx()
     kinds = (keras.Layer, keras.Optimizer, keras.Metric, keras.Variable) if keras else ()
@@ -59,7 +59,7 @@ def _variables(found: Any) -> list[Any]:
 def _walk(state: Any, visit: Visit, prefix: str = "") -> Any:
     """The state with `visit(name, array)` for each array. Stateful objects are changed in place."""
     structure: Any
-    leaves, structure = jax.tree.flatten(state, is_leaf=_is_stateful)
+    leaves, structure = jax.tree.flatten(state, is_leaf=is_stateful)
     names = leaf_names(structure.unflatten(range(len(leaves))))
     results = []
     for path, leaf in zip(names, leaves, strict=True):
@@ -67,12 +67,12 @@ def _walk(state: Any, visit: Visit, prefix: str = "") -> Any:
         if (torch_state := _torch()) and torch_state.is_stateful(leaf):
             results.append(leaf)  # Its arrays depend on the checkpoint: see `_torch_objects`.
             continue
-        results.append(leaf if _is_stateful(leaf) else _visit_array(name or "state", leaf, visit))
+        results.append(leaf if is_stateful(leaf) else _visit_array(name or "state", leaf, visit))
         if (nnx := _nnx()) and nnx.is_stateful(leaf):
             variables = nnx.variables_of(leaf)
             if (new := _walk(variables, visit, name)) is not variables:
                 nnx.assign(leaf, new)
-        elif _is_stateful(leaf):
+        elif is_stateful(leaf):
             for place, variable in enumerate(_variables(leaf)):
                 value = variable.value() if callable(variable.value) else variable.value
                 value = value if isinstance(value, jax.Array) else np.asarray(variable.numpy())

@@ -30,13 +30,18 @@ class Recorder:
                 raise Error(f"The metric {name!r} has {got}. Record one number, under a name.")
             if hasattr(value, "copy_to_host_async"):
                 value.copy_to_host_async()
-        self._pending.append((step, dict(metrics)))
+        # A PyTorch loss would keep its whole graph alive.
+        kept = {
+            name: each.detach() if hasattr(each, "detach") else each
+            for name, each in metrics.items()
+        }
+        self._pending.append((step, kept))
 
     def settle(self, *, leave: int = _MOST_PENDING) -> None:
         """Record all that is ready, and wait for any others but the last few."""
         while self._pending and (len(self._pending) > leave or self._first_is_ready()):
             step, metrics = self._pending.popleft()
-            values = {name: float(np.asarray(value).item()) for name, value in metrics.items()}
+            values = {name: _number(value) for name, value in metrics.items()}
             for name, value in values.items():
                 if is_loss(name) and not math.isfinite(value):
                     self._pending.clear()
@@ -50,4 +55,10 @@ class Recorder:
 
     def _first_is_ready(self) -> bool:
         values = self._pending[0][1].values()
+        if not all(getattr(value, "is_cpu", True) for value in values):
+            return False  # PyTorch cannot say.
         return all(value.is_ready() for value in values if hasattr(value, "is_ready"))
+
+
+def _number(value: Any) -> float:
+    return float((value if hasattr(value, "detach") else np.asarray(value)).item())

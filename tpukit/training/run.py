@@ -125,7 +125,7 @@ class Run(Displayable):
         Args:
             model: For a class of your own, an instance or a factory to put the weights in; for a
                 loop of your own, the state that it started with.
-            loss: A Flax loss of your own, if you want to `evaluate`.
+            loss: A Flax or PyTorch loss of your own, if you want to `evaluate`.
             step: One of the checkpoints that were kept, in place of the run's result.
         """
         from tpukit.training.stored_run import StoredRun
@@ -213,7 +213,7 @@ class Run(Displayable):
     def restore(self, state: T) -> T:
         """The last checkpoint's state, in the form of this one; in a new run, this one itself.
 
-        NNX, Keras and TensorFlow objects in it are given their values in place.
+        NNX, Keras, TensorFlow and PyTorch objects in it are given their values in place.
         """
         self._check_running("restore")
         with self._clock.timing("saving"):

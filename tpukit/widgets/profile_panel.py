@@ -60,7 +60,8 @@ class ProfilePanel(Panel):
             + "".join(notes)
         )
         opening = row(self.button("Open in XProf", self._open_xprof, slow=True), self._link)
-        self.body.children = html(top), self._tabs, opening, self.message
+        openings = () if profile._is_json else (opening,)
+        self.body.children = html(top), self._tabs, *openings, self.message
         self._show_page()
 
     def card(self) -> Card:
