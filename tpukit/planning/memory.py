@@ -90,10 +90,10 @@ def weight_share(program: Program, setup: Setup) -> float:
 def estimate(program: Program, demands: Demands, setup: Setup) -> Memory:
     share = weight_share(program, setup)
     weights = share * program.weights.whole_bytes
-    trains = program.precision is not None
+    trains = program.trains
     # The update waits for a check of every gradient, so all of them are held at once.
     trained = 4 * (program.parameters or 0) * share or weights
-    gradients = trained * (2 if setup.parts > 1 else 1) if trains else 0
+    gradients = trained * (2 if setup.parts * program.parts > 1 else 1) if trains else 0
     if share < 1:  # A divided weight is gathered to be used, and its gradient is whole at first.
         gradients += 6 * demands.largest_weight_elements
     activations = demands.activation_bytes / setup.replicas / setup.parts
@@ -115,7 +115,7 @@ def estimate(program: Program, demands: Demands, setup: Setup) -> Memory:
 
 def with_peak(estimated: Memory, program: Program, peak: int, padding: int | None) -> Memory:
     """The compiler's peak, shared out. It knows nothing of the batches that are read ahead."""
-    ahead = PREFETCHED_BLOCKS * program.inputs.device_bytes * (program.precision is not None)
+    ahead = PREFETCHED_BLOCKS * program.inputs.device_bytes * program.trains
     given = estimated.peak_bytes - estimated.activation_bytes - ahead
     activations = max(0, peak - given - (padding or 0))
     return replace(estimated, activation_bytes=activations, padding_bytes=padding)
@@ -139,15 +139,21 @@ def setups(program: Program, base: Setup, batch_size: int) -> Iterator[Setup]:
     can_divide = program.framework == "jax" and base.replicas > 1 and whole
     rows = batch_size // base.replicas
     counts = [2**power for power in range(rows.bit_length()) if rows % 2**power == 0]
-    for halved in (False, True) if program.precision == "float32" else (False,):
-        for fsdp in (False, True) if can_divide else (False,):
-            yield from (replace(base, fsdp=fsdp, parts=parts, halved=halved) for parts in counts)
+    for fsdp in (False, True) if can_divide else (False,):
+        yield from (replace(base, fsdp=fsdp, parts=parts) for parts in counts)
 
 
 def remedies(
-    program: Program, demands: Demands, base: Setup, found: Memory, batch_size: int, parts: int
+    program: Program,
+    demands: Demands,
+    base: Setup,
+    found: Memory,
+    batch_size: int,
+    *,
+    may_halve: bool,
 ) -> tuple[Remedy, ...]:
-    """Each smallest set of changes that would fit. `parts` is the `accumulate` that was traced."""
+    """Each smallest set of changes that would fit."""
+    parts = program.parts
     scale = found.activation_bytes / max(estimate(program, demands, base).activation_bytes, 1)
 
     def peak(setup: Setup) -> int:
@@ -168,8 +174,10 @@ def remedies(
         replicas = base.replicas * larger.devices // base.target.devices
         if larger.chips > base.target.chips and batch_size % (replicas * parts) == 0:
             candidates += setups(program, Setup(larger, replicas), batch_size // parts)
+    if may_halve:
+        candidates += [replace(setup, halved=True) for setup in candidates]
     chosen: list[Remedy] = []
-    for setup in candidates:
+    for setup in sorted(candidates, key=lambda setup: len(options(setup))):
         changes = options(setup)
         covered = any(set(remedy.options) <= set(changes) for remedy in chosen)
         if changes and not covered and peak(setup) <= _MARGIN * found.limit_bytes:
@@ -186,22 +194,27 @@ def largest_batch(
     """
     fitting, failing = 0, 0  # In units; 0 where there is none yet.
     needs: dict[int, int] = {}
-    trial = max(1, round(1.1 * guess / unit))
+    trial, streak, fitted = max(1, round(1.1 * guess / unit)), 0, None
     while True:
         fits, need = measure(trial * unit)
         fitting, failing = (trial, failing) if fits else (fitting, trial)
+        streak, fitted = streak + 1 if fits == fitted else 0, fits
         if need is not None:
             needs[trial] = need
         if failing and failing - fitting <= max(1, _CLOSE_ENOUGH * failing):
             return fitting * unit
         crossing = _crossing(needs, trial, limit_bytes)
-        step = max(1, int(_CLOSE_ENOUGH * trial))
+        # Near the limit the compiler recomputes, and many sizes need the same: do not creep.
+        step = max(1, int(_CLOSE_ENOUGH * trial)) * 2 ** max(0, streak - 1)
+        middle = (fitting + failing) // 2
         if not failing:
             trial = max(trial + step, min(round(1.05 * (crossing or 2 * trial)), 16 * trial))
         elif crossing is None or not fitting - step <= crossing <= failing + step:
-            trial = (fitting + failing) // 2
+            trial = middle
         else:
-            trial = max(fitting + step, min(int(crossing), failing - step))
+            trial = max(
+                min(fitting + step, middle), min(int(crossing), max(failing - step, middle))
+            )
         trial = max(fitting + 1, min(trial, failing - 1) if failing else trial)
 
 
