@@ -43,7 +43,7 @@ def xla(fake, lazy, monkeypatch):
     module.device.return_value = torch.device("lazy")
     module.sync.side_effect = lazy.mark_step
     module.runtime.global_runtime_device_count.return_value = 4
-    module.runtime.is_spmd.return_value = False
+    module.runtime.is_spmd = lambda: module.runtime.use_spmd.called
     module.core.xla_model.set_rng_state = seeds.append
     module.core.xla_model.get_rng_state = lambda: seeds[-1]
     monkeypatch.setitem(sys.modules, "torch_xla", module)

@@ -158,6 +158,20 @@ def test_float16_skips_an_overflow_and_keeps_the_lower_scale(tmp_path):
     assert values(run) == values(unbroken)
 
 
+@on_eight
+def test_a_hook_before_the_update_sees_whole_unscaled_gradients():
+    def first_norm(**options):
+        model, norms = deep(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.register_step_pre_hook(
+            lambda *_: norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1).item())
+        )
+        tk.fit(model, blobs(), steps=1, optimizer=optimizer, **options)
+        return norms[-1]
+
+    assert first_norm(precision="float16", accumulate=2) == pytest.approx(first_norm(), rel=0.01)
+
+
 def test_an_error_within_a_block_leaves_the_weights_of_the_last_whole_one():
     model, calls = deep(noisy=True), []
 
@@ -245,7 +259,8 @@ def test_a_saved_file_loads_strictly_and_an_opened_run_scores_the_same(tmp_path)
 
     opened = tk.Run.open(tmp_path, model=tied)
     assert_same(opened.model, loaded)
-    assert opened.evaluate(data).metrics == run.evaluate(data).metrics
+    assert (metrics := opened.evaluate(data).metrics) == run.evaluate(data).metrics
+    assert metrics["perplexity"] == pytest.approx(np.exp(metrics["loss"]))
     with pytest.raises(tk.Error, match="model=model"):
         tk.Run.open(tmp_path).predict(data)
     with pytest.raises(tk.Error, match="not the model of the run"):

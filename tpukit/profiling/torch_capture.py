@@ -1,5 +1,6 @@
 """Recording with PyTorch's profiler, or on a TPU with PyTorch/XLA's."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -75,6 +76,7 @@ def record(work: Callable[[], object], chip: str | None) -> tuple[Trace, bytes]:
     """The trace of this work on a CPU or a GPU, and the same as JSON for Perfetto."""
     if torch.autograd._profiler_enabled():
         raise Error(_BUSY)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints a line at each start and stop.
     naming = _Naming()
     recording = torch.autograd.profiler.profile(
         use_device="cuda" if chip else None, use_kineto=True, record_shapes=True, with_flops=True
@@ -117,8 +119,8 @@ def _place(frame: FrameType | None) -> Place:
             "_wrapped_call_impl",
         ):
             stack.append(Frame(code.co_filename, frame.f_lineno, code.co_name))
-        if code.co_name == "forward" and "." in code.co_qualname:
-            classes.append(code.co_qualname.split(".")[-2])
+        if code.co_name == "forward" and "self" in code.co_varnames:
+            classes.append(type(frame.f_locals["self"]).__name__)
         frame = frame.f_back
     layer = "/".join(name for name in reversed(classes) if name != "Sequential") or role
     source = source_of(stack)

@@ -23,7 +23,7 @@ _ANYWAY = 'To train on the CPU anyway, call tk.connect("cpu", framework="torch")
 def start(found: Environment, count: int | None, *, cpu_asked: bool, seconds: float) -> Runtime:
     torch = require("torch", package="torch", purpose='framework="torch"')
     if found.accelerator == "tpu":
-        devices = _tpus(torch, count, seconds)
+        devices = _tpus(torch, 1 if found.chips == 1 and count is None else count, seconds)
     elif found.accelerator == "gpu" or (not cpu_asked and torch.cuda.is_available()):
         devices = _gpus(torch, count)
         gpu = torch.cuda.get_device_properties(devices[0])
@@ -73,6 +73,8 @@ def _tpus(torch: Any, count: int | None, seconds: float) -> tuple[Any, ...]:
         import torch_xla
         import torch_xla.runtime as xr
 
+        if count != 1 and not xr.is_spmd():
+            xr.use_spmd()
         available = within(seconds, xr.global_runtime_device_count)
     except TimeoutError:
         raise Error(
@@ -85,8 +87,6 @@ def _tpus(torch: Any, count: int | None, seconds: float) -> tuple[Any, ...]:
         ) from error
     if count not in (None, 1, available):
         raise Error(f"PyTorch uses one TPU device or all {available}. Leave out devices={count}.")
-    if (count or available) > 1 and not xr.is_spmd():
-        xr.use_spmd()
     return (torch_xla.device(),) * (count or available)
 
 

@@ -38,7 +38,9 @@ def label_check(
     """What refuses labels that the default loss of this kind cannot take."""
     if kind == "classes":
         return partial(check_range, outputs=outputs.shape[-1], ignored=ignored)
-    return {"one-hot": check_one_hot, "binary": partial(check_range, outputs=1)}.get(kind)
+    if kind == "binary":
+        return partial(check_range, outputs=1)
+    return check_one_hot if kind == "one-hot" else None
 
 
 def weighed(result: Any, rows: int) -> Iterator[tuple[str, Any, Any]]:

@@ -14,7 +14,7 @@ from tpukit.tasks import loss_rules
 from tpukit.tasks.task import Loss
 
 IGNORED = -100
-"""The label that PyTorch and Hugging Face leave out of a loss."""
+"""The label that PyTorch and Hugging Face give a token or a pixel that is to be left out."""
 Score = Callable[[Any, Batch], Loss]
 """From a model's outputs and their batch."""
 Sums = dict[str, tuple[Any, Any]]
@@ -43,8 +43,8 @@ def _spread(leading: Any, values: Any) -> Any:
     return leading.reshape(*leading.shape, *[1] * (values.ndim - leading.ndim)).expand_as(values)
 
 
-def default_loss(outputs: Any, labels: Any) -> tuple[Score, dict[str, Any]]:
-    """The loss for such outputs and NumPy labels, and the task's fields that describe them."""
+def default_loss(outputs: Any, labels: Any, inputs: Any = None) -> tuple[Score, dict[str, Any]]:
+    """The loss for these outputs and NumPy data, and the task's fields that describe them."""
     shape = tuple(getattr(outputs, "shape", ()))
     # Convolutions put the classes of a segmentation second, and the rules want them last.
     second = len(shape) > 2 and labels.shape == (shape[0], *shape[2:]) != shape[:-1]
@@ -61,9 +61,11 @@ def default_loss(outputs: Any, labels: Any) -> tuple[Score, dict[str, Any]]:
         "binary": _binary_cross_entropy,
         "numbers": _squared_error,
     }
+    tokens = inputs is not None and inputs.dtype.kind in "iu" and inputs.ndim == 2
     return scores[kind], {
+        "per_token": tokens and kind == "classes" and inputs.shape == labels.shape,
         "outputs": "numbers" if kind == "numbers" else "logits",
-        "check_labels": loss_rules.label_check(kind, last, IGNORED),
+        "check_labels": loss_rules.label_check(kind, last, IGNORED if labels.ndim > 1 else None),
     }
 
 
@@ -71,7 +73,9 @@ def _cross_entropy(logits: Any, batch: Batch) -> Loss:
     labels = batch["y"].long()
     flat = logits.float().flatten(0, -2)
     values = functional.cross_entropy(flat, labels.flatten(), reduction="none").view_as(labels)
-    weights = _with_sample_weight(labels != IGNORED, batch)
+    weights = batch.get("sample_weight")
+    if labels.ndim > 1:
+        weights = _with_sample_weight(labels != IGNORED, batch)
     return Loss(values, metrics={"accuracy": logits.argmax(-1) == labels}, weights=weights)
 
 

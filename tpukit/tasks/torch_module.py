@@ -4,10 +4,6 @@ A step changes the user's module in place. Evaluation and prediction are given w
 call the module with those, so that a run keeps its own when the module is trained further.
 """
 
-import copy
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,9 +14,9 @@ from tpukit.data.batch import Batch, rows_of, take
 from tpukit.errors import Error
 from tpukit.runtime import Runtime, torch_runtime
 from tpukit.tasks import loss_rules, torch_losses, torch_state
-from tpukit.tasks.task import Recipe, Step, Task
+from tpukit.tasks.task import Recipe, Task
 from tpukit.tasks.torch_calling import caller, fitting_layout
-from tpukit.tasks.torch_optimizers import Updater, make_updater, move
+from tpukit.tasks.torch_optimizers import make_updater, move
 from tpukit.tasks.torch_state import Values
 from tpukit.tasks.torch_steps import OfBatch, Steps, in_mode
 
@@ -85,7 +81,8 @@ def _try_out(
         return torch_runtime.put_batch(take(sample, np.zeros(rows, int)), runtime)
 
     rows = min(rows_of(sample), 3)  # The whole batch may fit in memory only in parts.
-    labels, call = take(sample, slice(rows)).get("y"), caller(model)
+    few, call = take(sample, slice(rows)), caller(model)
+    labels = few.get("y")
     own = loss is not None and not hasattr(loss, "reduction")
     if own and not callable(loss):
         raise Error(
@@ -103,7 +100,7 @@ def _try_out(
             raise
     if not own:
         if loss is None or not torch.is_tensor(outputs):
-            score, described = torch_losses.default_loss(outputs, labels)
+            score, described = torch_losses.default_loss(outputs, labels, few.get("x"))
         else:
             score, described = torch_losses.module_loss(loss, outputs, labels)
         return lambda model, batch: score(predict(model, batch), batch), predict, described

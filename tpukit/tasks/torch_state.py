@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from tpukit.errors import Error
-from tpukit.runtime.torch_runtime import generators, to_tensor
 from tpukit.runtime.connection import connected
+from tpukit.runtime.torch_runtime import generators, to_tensor
 from tpukit.storage.snapshots import ON_DEMAND
 
 Values = dict[str, Any]
@@ -76,12 +76,11 @@ def plain(model: Any) -> Any:
 
 
 def weights(model: Any) -> Values:
-    """A module's own parameters and buffers. One that is tied to another comes once."""
-    found: dict[int, tuple[str, Any]] = {}
-    for name, value in plain(model).state_dict(keep_vars=True).items():
-        if torch.is_tensor(value):
-            found.setdefault(id(value), (name, value))
-    return dict(found.values())
+    """A module's own parameters and persistent buffers. One that is tied to another comes once."""
+    model = plain(model)
+    persistent = set(map(id, model.state_dict(keep_vars=True).values()))
+    buffers = {name: each for name, each in model.named_buffers() if id(each) in persistent}
+    return dict(model.named_parameters()) | buffers
 
 
 def slots(optimizer: Any) -> Values:

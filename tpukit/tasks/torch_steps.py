@@ -5,7 +5,7 @@ gradients back after. One thread drives them all, as CUDA's calls return before 
 """
 
 import copy
-import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -57,6 +57,8 @@ class Steps:
         if precision == "float16":
             self.scaling = {"loss_scale": _FIRST_LOSS_SCALE, "good_steps": 0.0}
         self.copies: list[Any] = []
+        self.parameters: list[list[Any]] = []
+        """Of the model and of each copy. Listing them at each step would slow a small model."""
 
     def values(self) -> Values:
         return torch_state.weights(self.model) | self.updater.values() | self.scaling
@@ -64,7 +66,7 @@ class Steps:
     def assign(self, values: Values) -> None:
         torch_state.assign(self.model, values)
         self.updater.assign(values)
-        self.scaling = {name: float(values.get(name, old)) for name, old in self.scaling.items()}
+        self.scaling = {name: float((self.scaling | values)[name]) for name in self.scaling}
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -72,6 +74,7 @@ class Steps:
         with in_mode(self.model, True), torch.enable_grad():
             if not self.copies:  # Made at the first step, so that an opened run has none.
                 self.copies = [copy.deepcopy(self.model).to(each) for each in self.devices[1:]]
+            self.parameters = [list(each.parameters()) for each in (self.model, *self.copies)]
             try:
                 yield
             finally:
@@ -79,50 +82,58 @@ class Steps:
                     each.zero_grad()
 
     def train(self, state: Any, batch: Batch, step: Step) -> tuple[Any, dict[str, Any]]:
-        scale, models = self.scaling.get("loss_scale", 1.0), [self.model, *self.copies]
         self._share_weights()
-        rows, count = rows_of(batch), self.parts * len(models)
+        scale = self.scaling.get("loss_scale", 1.0)
+        results, factor = self._backward(batch, scale)
+        totals = {
+            name: [_added([each[name][i] for each in results], self.devices[0]) for i in (0, 1)]
+            for name in results[0]
+        }
+        grads = self._gather_gradients()
+        factor = 1 / (factor * torch_losses.nonzero(totals["loss"][1]))
+        if torch.is_tensor(factor) or not math.isclose(factor, 1):
+            for grad in grads:
+                grad.mul_(factor)
+        if not self.scaling or self._rescale(grads):
+            self.updater.update(step)
+        for parameter in self.parameters[0]:
+            parameter.grad = None
+        return state, {
+            name: total / torch_losses.nonzero(weight) for name, (total, weight) in totals.items()
+        }
+
+    def _backward(self, batch: Batch, scale: float) -> tuple[list[torch_losses.Sums], float]:
+        """Each part's sums, and by what the total loss was multiplied to give the gradients.
+
+        Its true weight is known only after the last part, so the count of its values stands in.
+        """
+        places = list(zip((self.model, *self.copies), self.devices, strict=True)) * self.parts
+        count, results, factor = len(places), [], 0.0
         # All are sent before any starts: a copy would wait for the first device's work.
         parts = [
             {name: each[index::count].to(device).contiguous() for name, each in batch.items()}
             if count > 1
             else batch
-            for index, device in zip(range(count), itertools.cycle(self.devices))
+            for index, (_, device) in enumerate(places)
         ]
-        results = []
-        for part, model, device in zip(
-            parts, itertools.cycle(models), itertools.cycle(self.devices)
-        ):
-            with torch.autocast(device.type, self.half) if self.half else nullcontext():
+        for part, (model, device) in zip(parts, places, strict=True):
+            with (
+                torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+                torch.autocast(device.type, self.half) if self.half else nullcontext(),
+            ):
                 result = self.loss(model, part)
-            results.append(sums := torch_losses.sums(result, rows // count))
-            if len(results) == 1:  # The true weight is known only after the last part.
-                nominal = count * (result.values if isinstance(result, Loss) else result).numel()
+            results.append(sums := torch_losses.sums(result, rows_of(part)))
             if not sums["loss"][0].requires_grad:
                 raise Error(
                     "The loss does not depend on any parameter that requires a gradient. Look "
                     "for .detach(), .item(), argmax or torch.no_grad() on its way."
                 )
-            (sums["loss"][0] * (scale / nominal)).backward()
+            values = result.values if isinstance(result, Loss) else result
+            factor = factor or scale / (count * values.numel())
+            (sums["loss"][0] * factor).backward()
             if self.parts > 1:
                 torch_runtime.launch(self.runtime)  # Or XLA would hold all parts at once.
-        totals = {
-            name: [
-                _added([each[name][side] for each in results], self.devices[0]) for side in (0, 1)
-            ]
-            for name in results[0]
-        }
-        grads = self._gather_gradients()
-        factor = nominal / scale / torch_losses.nonzero(totals["loss"][1])
-        if torch.is_tensor(factor) or factor != 1:
-            for grad in grads:
-                grad.mul_(factor)
-        if not self.scaling or self._rescale(grads):
-            self.updater.update(step)
-        self.model.zero_grad()
-        return state, {
-            name: total / torch_losses.nonzero(weight) for name, (total, weight) in totals.items()
-        }
+        return results, factor
 
     @torch.no_grad()
     def _share_weights(self) -> None:
@@ -132,9 +143,9 @@ class Steps:
                 target.copy_(source)
 
     def _gather_gradients(self) -> list[Any]:
-        own = list(self.model.parameters())
-        for each in self.copies:
-            for target, source in zip(own, each.parameters(), strict=True):
+        own, *others = self.parameters
+        for each in others:
+            for target, source in zip(own, each, strict=True):
                 if source.grad is not None:
                     grad, source.grad = source.grad.to(target.device), None
                     target.grad = grad if target.grad is None else target.grad.add_(grad)

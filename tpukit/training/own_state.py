@@ -37,6 +37,7 @@ def _torch_objects(state: Any) -> dict[str, Any]:
     """By name. With a module come the global generators, from which its dropout draws."""
     if (torch_state := _torch()) is None:
         return {}
+    structure: Any
     leaves, structure = jax.tree.flatten(state, is_leaf=is_stateful)
     named = zip(leaf_names(structure.unflatten(range(len(leaves)))), leaves, strict=True)
     found = {name: leaf for name, leaf in named if torch_state.is_stateful(leaf)}
