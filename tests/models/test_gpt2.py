@@ -64,12 +64,7 @@ def test_perplexity_counts_every_token_once_and_a_run_opens(folder, tmp_path):
     model = tk.models.gpt2(pretrained=folder, scan=True)
     ids = np.random.default_rng(2).integers(1, 40, size=75)  # The last of five examples is short.
     data = text_of(ids, tmp_path)
-    options = {
-        "steps": 1,
-        "batch_size": 2,
-        "optimizer": optax.sgd(0),
-        "directory": tmp_path / "run",
-    }
+    options = {"steps": 1, "batch_size": 2, "optimizer": optax.sgd(0), "directory": tmp_path / "run"}
     run = tk.fit(model, data, validation=data, **options)
     ids, scores = np.append(ids, 0), []
     for start in range(0, 75, 16):
