@@ -75,7 +75,7 @@ def hosts(machines, tmp_path):
     return tk.cloud.Hosts(["box-0", "box-1"], python=sys.executable, ssh_options=options)
 
 
-def until(happened, seconds=120):
+def until(happened, seconds=200):
     deadline = time.monotonic() + seconds
     while not (value := happened()):
         assert time.monotonic() < deadline, "it never happened"

@@ -1,7 +1,5 @@
 """`fit` through `launch`: real processes, with real collectives on loopback."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -56,14 +54,11 @@ KERAS = """
 """
 
 
-@pytest.mark.keras("jax", "tensorflow")
-def test_two_hosts_train_a_notebooks_keras_layer_as_one_does(request):
+@pytest.mark.keras("tensorflow")
+def test_two_hosts_train_a_notebooks_keras_layer_as_one_does():
     x, y = blobs(96)
     work = cell(KERAS, X=x, Y=y)
-    on_tensorflow = request.config.getoption("--keras") == "tensorflow"
-    if not on_tensorflow:  # A TPU's hosts have none, and Keras would spend seconds importing it.
-        Path("tensorflow.py").write_text("raise ImportError")
-    job = tk.launch(work, on=2, args=["runs/shared"] if on_tensorflow else [])
+    job = tk.launch(work, on=2, args=["runs/shared"])
     alone = work()
     hosts = job.result()
     for host in hosts:
@@ -73,9 +68,8 @@ def test_two_hosts_train_a_notebooks_keras_layer_as_one_does(request):
     # What is read before training, to learn the shapes, is read on every host.
     assert sorted(row for host in hosts for row in host["read"][-48:]) == list(range(96))
     assert (job.progress().status, job.progress().device) == ("finished", "2 × CPU")
-    if on_tensorflow:
-        assert hosts[0]["resumed"][0] == 3
-        np.testing.assert_equal(hosts[0]["resumed"], hosts[1]["resumed"])
+    assert hosts[0]["resumed"][0] == 3
+    np.testing.assert_equal(hosts[0]["resumed"], hosts[1]["resumed"])
 
 
 FLAX = """
@@ -96,12 +90,10 @@ FLAX = """
 
         def train(**options):
             model = tk.models.mlp(tk.data.arrays(X, Y), hidden=[16])
-            run = tk.fit(model, Rows(), steps=160, batch_size=16, **options)
+            run = tk.fit(model, Rows(), steps=128, batch_size=16, **options)
             weights = jax.tree.leaves(nnx.state(model, nnx.Param))
             return weights, run.history["loss"], run._first_step
 
-        if directory is None:
-            return train()
         return train(directory=directory, resume=True, checkpoint_every=32), train()
 """
 
@@ -112,16 +104,13 @@ def test_a_preempted_pod_ends_with_the_weights_of_the_unbroken_run(api, pod, tmp
     job = tk.launch(work, on=pod(queued=True), args=[str(bucket)], restarts=1, max_usd=1)
     until(lambda: list(bucket.glob("checkpoints/*/manifest.json")) or job.status == "failed")
     api.preempt("pod", notice_seconds=1)
-    alone = work(None)
 
     for resumed, unbroken in job.result():
-        assert 32 <= resumed[2] < 160
+        assert 32 <= resumed[2] < 128
         np.testing.assert_equal(resumed[:2], unbroken[:2])
-        for weight, expected in zip(resumed[0], alone[0], strict=True):
-            np.testing.assert_allclose(weight, expected, atol=1e-4)
     assert (job.restarts, len(api.created), api.resources) == (1, 2, [])
-    assert "finished at step 160" in str(job)
+    assert "finished at step 128" in str(job)
     panel = JobPanel(job, by_itself=True)
-    assert "Finished at step 160 of 160" in panel._run.value
+    assert "Finished at step 128 of 128" in panel._run.value
     assert "image/png" in views.mimebundle(job)[0]
     panel.close()

@@ -50,6 +50,8 @@ def test_two_hosts_train_as_one_does():
     code = """
         import json, tpukit as tk
         runtime = tk.connect("cpu", devices=2)
+        import jax
+        assert not jax.config.jax_enable_compilation_cache  # Cached programs can hang here.
         from tests.runtime.test_hosts import train
         print(json.dumps([runtime.hosts, len(runtime.devices), *train()]))
     """

@@ -208,6 +208,8 @@ def _home_of(function: Any) -> Path:
 def _earlier(name: str, fingerprint: str, limits: dict[str, Any], rerun: bool) -> Job | None:
     if (entry := ledger.latest(name)) is None:
         return None
+    if entry.state().status == "ending" or (entry.folder / "stop").exists():
+        entry.stop()  # It only waits for the cleaning up.
     status, same = entry.state().status, entry.spec["fingerprint"] == fingerprint
     if status not in ledger.ENDINGS:
         if not same or any(entry.spec[key] != value for key, value in limits.items()):

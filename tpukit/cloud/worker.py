@@ -7,6 +7,7 @@ import json
 import linecache
 import os
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -29,6 +30,9 @@ class _JoinAtImport(importlib.abc.MetaPathFinder):
     It starts no device, which leaves `connect` its choices, and costs nothing without JAX.
     """
 
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "jax":
             return None
@@ -42,10 +46,19 @@ class _JoinAtImport(importlib.abc.MetaPathFinder):
 
             def execute_and_join(module: Any) -> None:
                 execute(module)
+                _hide_own_folders(module, self._home)
                 _join(module)
 
             spec.loader.exec_module = execute_and_join
         return spec
+
+
+def _hide_own_folders(jax: Any, home: Path) -> None:
+    """A compiled program names its source files, and hosts whose programs differ may hang."""
+    folders = (home, Path(__file__).parents[2], sys.prefix, sys.base_prefix, Path.home())
+    pattern = "^({})/".format("|".join(re.escape(str(folder)) for folder in folders))
+    if not jax.config.jax_hlo_source_file_canonicalization_regex:
+        jax.config.update("jax_hlo_source_file_canonicalization_regex", pattern)
 
 
 def _join(jax: Any) -> None:
@@ -125,7 +138,7 @@ def main() -> None:
     home = Path(sys.argv.pop())
     threading.Thread(target=_end_with_keeper, name="tpukit-keeper", daemon=True).start()
     if "," in os.environ["TPUKIT_HOSTS"]:
-        sys.meta_path.insert(0, _JoinAtImport())
+        sys.meta_path.insert(0, _JoinAtImport(home))
     try:
         _write_result(_run(home), home)
     except BaseException as error:

@@ -47,7 +47,7 @@ def start(
     if found.hosts != jax.process_count():  # The user's own code has joined the hosts.
         cluster = replace(found.cluster, hosts=jax.process_count(), index=jax.process_index())
         found = replace(found, cluster=cluster)
-    found = replace(found, problems=(*found.problems, *_enable_cache()))
+    found = replace(found, problems=(*found.problems, *_enable_cache(found)))
     return Runtime(**vars(found), framework="jax", devices=devices, mesh=make_mesh(devices, mesh))
 
 
@@ -209,11 +209,16 @@ def _axis_sizes(axes: Any, total: int) -> dict[str, int]:
     return sizes
 
 
-def _enable_cache() -> list[Problem]:
+def _enable_cache(found: Environment) -> list[Problem]:
     """Keep compiled programs on disk, unless the user has chosen a place."""
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
+    if found.hosts > 1 and found.accelerator == "cpu":
+        # JAX 0.12.1 tags a collective with its program's fingerprint. That differs if only one
+        # host finds the program in its cache, and then each waits for the other for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return []
     if jax.config.values["jax_compilation_cache_dir"]:
         return []
     folder = cache_folder("jax")
