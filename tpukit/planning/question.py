@@ -25,6 +25,7 @@ from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Recipe
 from tpukit.training.schedule import make_schedule
 
+_LARGEST_SAMPLE_BYTES = 2**27
 _DYNAMIC = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -37,6 +38,8 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether this is a model with its data, and not a function with its arguments."""
     if adapters.is_model(subject) or not callable(subject) or hasattr(subject, "parameters"):
         return True
+    if isinstance(subject, type):
+        return True
     if _is_tf_function(subject):
         return False
     try:
@@ -45,10 +48,16 @@ def trains(subject: Any, arguments: tuple[Any, ...]) -> bool:
         return False
     if any(hasattr(argument, "_pixels") for argument in arguments):  # Only a model takes those.
         return True
-    optional = all(
+    # A function that needs no argument is a factory.
+    return all(
         each.default is not each.empty or each.kind == each.VAR_KEYWORD for each in parameters
     )
-    return optional and len(arguments) == 1
+
+
+def connected_axes() -> dict[str, int]:
+    """The mesh that a model may have been written for, with "data" taking the other devices."""
+    live = getattr(connected(), "mesh", None)
+    return {**(live.shape if live is not None else {}), "data": -1}
 
 
 def _is_tf_function(subject: Any) -> bool:
@@ -69,11 +78,7 @@ class Question:
 
     @property
     def axes(self) -> dict[str, int]:
-        """As given, or else as connected, with "data" taking the devices that are left."""
-        asked = self.mesh
-        if asked is None:
-            live = getattr(connected(), "mesh", None)
-            asked = {**(live.shape if live is not None else {}), "data": -1}
+        asked = connected_axes() if self.mesh is None else self.mesh
         axes = _axis_sizes(asked, self.target.devices)
         if self.samples is not None and "data" not in axes:
             raise Error(f'mesh={dict(asked)} needs an axis named "data", to divide batches along.')
@@ -118,7 +123,11 @@ class Question:
         placement = Placement(mesh, self.recipe.sharding == "fsdp")
         with adapters.imagined(self.subject, self.recipe, placement) as (model, recipe, framework):
             runtime = self._runtime(framework, mesh)
-            sample = samples.for_model(rows_of(batch))
+            # Making a task copies its sample, and a batch may be as large as a device's memory.
+            small = sum(value.nbytes for value in batch.values()) < _LARGEST_SAMPLE_BYTES
+            sample = samples.for_model(
+                rows_of(batch) if small else placement.replicas * recipe.accumulate
+            )
             if framework == "tensorflow":
                 from tpukit.planning import tensorflow_programs
 
@@ -128,7 +137,8 @@ class Question:
                 program = tensorflow_programs.trace_step(model, task, batch, samples.pixels, mesh)
             else:
                 program = jax_programs.trace_step(model, task, samples, batch, recipe, runtime)
-        return replace(program, notes=(*samples.notes, *_pipeline_notes(samples)))
+        notes = (*samples.notes, *_pipeline_notes(samples))
+        return replace(program, notes=notes, parts=recipe.accumulate)
 
     def _runtime(self, framework: str, mesh: Any) -> Runtime:
         chip = self.target.chip
