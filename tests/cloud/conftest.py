@@ -77,9 +77,10 @@ def hosts(machines, tmp_path):
 
 def until(happened, seconds=200):
     deadline = time.monotonic() + seconds
+    pauses = pace.quickly_at_first("look")
     while not (value := happened()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.03)
+        time.sleep(next(pauses))
     return value
 
 

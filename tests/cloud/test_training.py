@@ -6,10 +6,19 @@ import pytest
 import tpukit as tk
 from tests.cloud.conftest import cell, until
 from tests.support import blobs
+from tpukit.cloud import pace
 from tpukit.widgets import views
 from tpukit.widgets.cloud_panels import JobPanel
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def unhurried(surroundings, monkeypatch):
+    """These jobs are long, and watching them closely would take time from them."""
+    for name, seconds in {"look": 1, "health": 30}.items():
+        monkeypatch.setitem(pace.SECONDS, name, seconds)
+
 
 KERAS = """
     import keras, numpy as np, tpukit as tk
