@@ -75,11 +75,12 @@ def hosts(machines, tmp_path):
     return tk.cloud.Hosts(["box-0", "box-1"], python=sys.executable, ssh_options=options)
 
 
-def until(happened, seconds=120):
+def until(happened, seconds=200):
     deadline = time.monotonic() + seconds
+    pauses = pace.quickly_at_first("look")
     while not (value := happened()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.03)
+        time.sleep(next(pauses))
     return value
 
 
