@@ -4,6 +4,7 @@ python benchmarks/estimates.py [a word of each run's name ...]
 """
 
 import math
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -68,6 +69,9 @@ RUNS = {  # The check, and the published seconds a step.
     "MPT 1B, 8xH100": (transformer(models.MPT_1B, "8xH100", 112, 2048), 112 * 2048 / 363_645),
 }
 
+# That recipe turns collective matmuls off.
+FLAGS = {"Llama 3.1 8B, v6e-8": "--xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000"}
+
 
 def main(words):
     print("| Run | Method | Published | Range | Middle's error | Inside | Memory | Took |")
@@ -76,6 +80,7 @@ def main(words):
     for name, (check, published) in RUNS.items():
         if words and not any(word.lower() in name.lower() for word in words):
             continue
+        os.environ["LIBTPU_INIT_ARGS"] = FLAGS.get(name, "")
         for compiled in (True, False) if "H100" not in name else (False,):
             started = time.monotonic()
             report = check(compile=compiled, timeout_seconds=1800)

@@ -50,7 +50,7 @@ def compile_for(target: Slice, lowered: Lowered, timeout_seconds: float, doing: 
         "mesh": lowered.mesh_shape,
     }
     variables = _variables(library)
-    flags = [variables.get(name) for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")]
+    flags = [variables.get(name) or None for name in ("LIBTPU_INIT_ARGS", "XLA_FLAGS")]
     key = [request, lowered.fingerprint, str(library), library.stat().st_size, flags]
     stored = cache_folder("preflight") / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.gz"
     with suppress(OSError, EOFError, ValueError, TypeError, gzip.zlib.error):  # type: ignore[attr-defined]

@@ -12,6 +12,9 @@ from tpukit.hardware.details import details_of
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,<=]*)\](?:\{([\d,]*)(?::([^}]*))?\})?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+# For a plain sum of two arrays, the compiler's cycles imply half of a v3's bandwidth, but a quarter
+# of a v6e's. Such work is given half on every chip, within limits, as it may also be arithmetic.
+_STREAMING_SHARE, _MOST_DISCOUNT = 0.5, 0.45
 _FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "while", "conditional"}
 
 
@@ -134,15 +137,23 @@ class _Reader:
             return
         read = [array for operand in each.operands for array in results.get(operand, ())]
         moved = sum(array.padded_bytes for array in (*read, *each.arrays) if not array.on_chip)
+        streaming = moved / self.bytes_per_cycle
+        if not self._multiplies(each):
+            cycles = min(cycles, max(streaming / _STREAMING_SHARE, cycles * _MOST_DISCOUNT))
         self.cycles += times * cycles
         # A slice names its whole operand, but can move no more than its time allows.
-        self.traffic += times * min(moved, cycles * self.bytes_per_cycle)
+        self.traffic += times * min(streaming, cycles) * self.bytes_per_cycle
         stored = [array for array in each.arrays if not array.on_chip]
         self.most_padded = max(
             filter(None, [self.most_padded, *stored]),
             key=lambda array: array.padded_bytes - array.plain_bytes,
             default=None,
         )
+
+    def _multiplies(self, each: _Instruction) -> bool:
+        """A TPU's matrix products are all written as convolutions."""
+        body = self.computations.get(str(each.attribute("calls")), [])
+        return each.opcode == "convolution" or any(map(self._multiplies, body))
 
     def _count_collectives(
         self,
@@ -196,7 +207,7 @@ class _Reader:
         return reader.cycles
 
 
-def _cycles(instruction: _Instruction) -> int:
+def _cycles(instruction: _Instruction) -> float:
     found = re.search(r'"estimated_cycles":"(\d+)"', instruction.rest)
     return int(found[1]) if found and int(found[1]) < 2**62 else 0  # The largest means unknown.
 
