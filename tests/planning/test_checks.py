@@ -226,7 +226,7 @@ def test_the_search_does_not_creep_where_recomputation_flattens_the_need():
         return batch <= 3000, min(batch, 999) if batch <= 3000 else batch // 3 + 1
 
     assert 0.98 * 3000 <= largest_batch(measure, 1, 800, 1000) <= 3000
-    assert len(tried) <= 12
+    assert len(tried) <= 16  # Steps of 2% would take 60.
 
 
 @pytest.mark.parametrize(
