@@ -58,7 +58,7 @@ def fit(
             makes a model, which is then created already sharded.
         train: A `Dataset`, `(x, y)`, anything with `len` and indexing, or an iterable.
         validation: Data to score after each epoch, or every `validate_every` steps.
-        epochs: Passes over the data; 1 by default. Give this or `steps`.
+        epochs: Passes over the data; 1 by default. Give this or `steps`; `steps=0` only scores.
         batch_size: Examples in a step, over all devices and hosts; 32 by default.
         optimizer: From Optax or Keras; Adam by default. A compiled Keras model keeps its own.
         learning_rate: A number or a schedule for the default optimizer; 0.001 by default.

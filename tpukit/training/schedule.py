@@ -68,7 +68,7 @@ def _steps(examples: int | None, batch_size: int, epochs: float | None, steps: i
     if steps is not None:
         if epochs is not None:
             raise Error(f"Got both epochs={epochs} and steps={steps}. Give one of them.")
-        return check_count("steps", steps)
+        return check_count("steps", steps, minimum=0)
     if examples is None:
         raise Error("This data does not know its length, so an epoch has no end. Give steps=.")
     epochs = 1 if epochs is None else epochs
