@@ -10,8 +10,6 @@ import tpukit as tk
 from tests.models import reference
 from tests.support import on_eight, values
 from tpukit.models.products import dense_product
-from tpukit.tasks.flax_nnx import create_sharded
-from tpukit.tasks.placement import Placement
 
 TOKENS = np.random.default_rng(1).integers(40, size=(2, 16))
 forward = jax.jit(lambda model, tokens: model(tokens))
@@ -60,56 +58,48 @@ def test_the_cpu_product_has_the_usual_gradients(shape):
 
 
 @pytest.mark.slow
-def test_perplexity_counts_every_token_once_and_a_run_opens(folder, tmp_path):
-    model = tk.models.gpt2(pretrained=folder, scan=True)
+def test_a_run_of_no_steps_gives_a_perplexity_that_counts_every_token_once(model, tmp_path):
     ids = np.random.default_rng(2).integers(1, 40, size=75)  # The last of five examples is short.
     data = text_of(ids, tmp_path)
-    options = {"steps": 1, "batch_size": 2, "optimizer": optax.sgd(0), "directory": tmp_path / "run"}
-    run = tk.fit(model, data, validation=data, **options)
+    run = tk.fit(model, data, steps=0, batch_size=2)
     ids, scores = np.append(ids, 0), []
     for start in range(0, 75, 16):
         x, y = ids[:-1][start : start + 16], ids[1:][start : start + 16]
         scores += list(reference.log_softmax(reference.logits(x))[np.arange(len(y)), y])
-    expected = pytest.approx(math.exp(-np.mean(scores)), rel=1e-5)
-    assert values(run, "val_perplexity") == [expected]
-    progress = run.progress()
-    assert progress.tokens_per_second == pytest.approx(progress.examples_per_second * 15)
-    assert "tokens/s" in str(run.card())
-
-    opened = tk.Run.open(tmp_path / "run")
-    assert opened.evaluate(data).metrics["perplexity"] == expected
-    assert opened.model.config == model.config
+    expected = math.exp(-np.mean(scores))
+    assert run.evaluate(data).metrics["perplexity"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow
 @on_eight
-def test_a_factory_learns_with_fsdp_in_half_precision(tmp_path, devices):
-    shape = {"layers": 2, "width": 32, "heads": 2, "context": 16, "vocabulary": 8}
-    data = text_of(list(range(1, 8)) * 40, tmp_path)
+def test_a_factory_learns_with_fsdp_in_half_precision_and_opens(folder, tmp_path, devices):
+    data = text_of([1, 2, 3, 4] * 31, tmp_path)
     run = tk.fit(
-        lambda: tk.models.gpt2(**shape, scan=True, remat=True),
+        lambda: tk.models.gpt2(pretrained=folder, scan=True, remat=True),
         data,
-        steps=25,
+        steps=4,
         batch_size=8,
-        learning_rate=0.01,
+        optimizer=optax.sgd(0.1),
         sharding="fsdp",
         precision="bfloat16",
+        directory=tmp_path / "run",
     )
-    assert values(run)[0] == pytest.approx(math.log(8), abs=0.2)
+    scores = reference.log_softmax(reference.logits(data[0]["x"]))[np.arange(16), data[0]["y"]]
+    assert values(run)[0] == pytest.approx(-scores.mean(), rel=0.03)
+    assert values(run)[-1] < 0.7 * values(run)[0]
     assert run.precision == "bfloat16"
-    assert run.model.blocks.mlp_in.kernel[...].addressable_shards[0].data.shape == (2, 32, 16)
-    assert run.model.generate([5, 6], tokens=5, temperature=0) == [5, 6, 7, 1, 2, 3, 4]
+    progress = run.progress()  # 124 tokens are in 8 examples, and padding does not count.
+    assert progress.tokens_per_second == pytest.approx(progress.examples_per_second * 15.5)
+    assert "tokens/s" in str(run.card())
+
+    opened = tk.Run.open(tmp_path / "run").model
+    assert opened.config == run.model.config
+    kernels = [model.blocks.mlp_in.kernel[...] for model in (run.model, opened)]
+    assert [kernel.addressable_shards[0].data.shape for kernel in kernels] == [(2, 32, 16)] * 2
+    np.testing.assert_array_equal(*kernels)
 
 
-@on_eight
-def test_pretrained_weights_go_straight_to_their_shards(folder, runtimes, devices):
-    placement = Placement(runtimes[8].mesh, fsdp=True)
-    model = create_sharded(lambda: tk.models.gpt2(pretrained=folder, scan=True), placement)
-    kernel = model.blocks.mlp_in.kernel[...]
-    assert kernel.addressable_shards[0].data.shape == (2, 32, 16)
-    np.testing.assert_array_equal(kernel[1], reference.WEIGHTS["h.1.mlp.c_fc.weight"])
-
-
+@pytest.mark.slow
 def test_dropout_acts_only_in_training(folder):
     model = tk.models.gpt2(pretrained=folder, dropout=0.5, scan=True)
     call = nnx.jit(lambda model: model(TOKENS))

@@ -65,7 +65,7 @@ def read_settings(source: hub.Pretrained) -> dict[str, Any]:
 
 
 def read_weights(source: hub.Pretrained, layers: int, shapes: Any) -> Any:
-    """The weights for a tree of shapes. In a factory they go from the host to their shards."""
+    """The weights for a tree of shapes."""
     with ExitStack() as stack:
         unread = {}
         for path in hub.weight_files(source):

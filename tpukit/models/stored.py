@@ -3,8 +3,11 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from tpukit.errors import Error
@@ -25,7 +28,8 @@ def describe(model: Any) -> dict[str, Any] | None:
 
 def factory(described: dict[str, Any]) -> Callable[[], Any]:
     if described["kind"] == "gpt2":
-        return lambda: GPT2(Config(**described["config"]), rngs=nnx.Rngs(0))
+        zeros = partial(jax.tree.map, jnp.zeros_like)  # Quicker to make than random weights.
+        return lambda: GPT2(Config(**described["config"]), rngs=nnx.Rngs(0), read=zeros)
     if described["kind"] not in _KINDS:
         raise Error(f"this tpukit has no model {described['kind']!r}")
     return lambda: _KINDS[described["kind"]](**described["config"], rngs=nnx.Rngs(0))
