@@ -1,6 +1,6 @@
 """Steady tokens a second for the tiny GPT-2 on a CPU: `tk.fit`, a jitted loop and PyTorch.
 
-    python benchmarks/gpt.py [--repeats 3] [--steps 10]
+    python benchmarks/gpt.py [--repeats 3] [--steps 8]
 
 All start from the same weights, and train with Adam in float32 on 16 x 128 bytes a step of Python's
 language reference. Each takes the batch whole, and in eight parts whose gradients are added up,
@@ -132,7 +132,7 @@ def in_pytorch(model, batches, parts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     os.environ["TPUKIT_DISPLAY"] = "off"
     runtime = tk.connect("cpu")
