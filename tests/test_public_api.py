@@ -15,12 +15,13 @@ ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
 RESULTS = """
     runtime.Environment runtime.Runtime training.Evaluation training.goodput.Goodput
-    training.progress.Progress profiling.Profile planning.Preflight planning.Advice
+    data.shards.sharded.Sharded training.progress.Progress profiling.Profile planning.Preflight
+    planning.Advice planning.Option
 """.split()  # noqa: SIM905
 
 
 def call(function):
-    signature = inspect.signature(function)
+    signature = inspect.signature(function.__init__ if inspect.isclass(function) else function)
     plain = [
         each.replace(annotation=each.empty)
         for each in signature.parameters.values()
@@ -30,7 +31,9 @@ def call(function):
 
 
 def members(name, kind):
-    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = (
+        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
     for member in sorted({*dir(kind), *fields} - {"card"}):
         owner = next((each for each in kind.__mro__ if member in vars(each)), kind)
         if not member.startswith("_") and owner.__module__.startswith("tpukit"):

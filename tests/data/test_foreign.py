@@ -79,7 +79,7 @@ def test_hugging_face(monkeypatch):
         as_data(datasets.DatasetDict(train=rows))
 
 
-@pytest.mark.slow
+@pytest.mark.torch
 def test_pytorch():
     torch = pytest.importorskip("torch", reason="Needs PyTorch, whose CPU build is not on PyPI.")
     tensors = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))

@@ -43,7 +43,7 @@ def numbers(batches):
 @each_format
 def test_each_host_reads_only_its_own_shards(tmp_path, kind, monkeypatch):
     data = tk.data.load(write_shards(tmp_path, kind), window=16)
-    assert data.first["n"].tolist() == [0]
+    assert data._first["n"].tolist() == [0]
     opened, create = set(), Blob.__init__
     monkeypatch.setattr(Blob, "__init__", lambda s, p: opened.add(Path(p).stem) or create(s, p))
     list(feed(data, host=1, hosts=4).batches(0, 40))

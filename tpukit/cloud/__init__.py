@@ -9,10 +9,10 @@ from tpukit.errors import Error
 if TYPE_CHECKING:
     from tpukit.cloud.hosts import Hosts
     from tpukit.cloud.job import Job
-    from tpukit.cloud.launching import launch
+    from tpukit.cloud.launching import launch as launch
     from tpukit.cloud.tpu import TPU
 
-__all__ = ["TPU", "Hosts", "Job", "launch"]
+__all__ = ["TPU", "Hosts", "Job"]
 
 # Loaded at first use, since every host's process starts inside this package.
 _HOMES = {"Hosts": "hosts", "Job": "job", "TPU": "tpu", "launch": "launching"}

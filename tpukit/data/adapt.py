@@ -52,6 +52,6 @@ def is_frame(data: Any) -> bool:
 
 def first_batch(data: Data, rows: int, *, travelling: bool = False) -> Batch:
     """The first example repeated, for its shapes: as the model gets it, or as it travels."""
-    first = data._read(np.zeros(1, int)) if isinstance(data, Dataset) else data.first
+    first = data._read(np.zeros(1, int)) if isinstance(data, Dataset) else data._first
     first = scale_pixels(first) if data._pixels and not travelling else first
     return {name: np.repeat(value[:1], rows, axis=0) for name, value in first.items()}

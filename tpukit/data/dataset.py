@@ -38,7 +38,7 @@ class Dataset(Displayable):
         return len(self._source if self._rows is None else self._rows)
 
     def __getitem__(self, index: int) -> Batch:
-        return take(self.gather(self._index(index)), (0, ...))
+        return take(self._gather(self._index(index)), (0, ...))
 
     def __iter__(self) -> Iterator[Batch]:
         return (self[index] for index in range(len(self)))
@@ -77,7 +77,7 @@ class Dataset(Displayable):
         size = check_count("batch_size", batch_size)
         seed = check_count("seed", seed, minimum=0)
         order = permutation(len(self), seed, 0, 0) if shuffle else np.arange(len(self))
-        return (self.gather(order[start : start + size]) for start in range(0, len(self), size))
+        return (self._gather(order[start : start + size]) for start in range(0, len(self), size))
 
     def report(self) -> Report:
         """What reading the files found, for all of them and not only this part of a split."""
@@ -99,7 +99,7 @@ class Dataset(Displayable):
 
     # The rest is for tpukit's own use.
 
-    def gather(self, indices: np.ndarray, draws: np.ndarray | None = None) -> Batch:
+    def _gather(self, indices: np.ndarray, draws: np.ndarray | None = None) -> Batch:
         """These examples, as the model gets them."""
         batch = self._read(indices, draws)
         return scale_pixels(batch) if self._pixels else batch
@@ -225,10 +225,10 @@ class _Mapped(Source):
         return len(self.parent)
 
     def read(self, rows: np.ndarray) -> Batch:
-        return self._apply(self.parent.gather(rows), rows.tolist())
+        return self._apply(self.parent._gather(rows), rows.tolist())
 
     def augmented(self, rows: np.ndarray, draws: np.ndarray) -> Batch:
-        return self._apply(self.parent.gather(rows, draws), rows.tolist())
+        return self._apply(self.parent._gather(rows, draws), rows.tolist())
 
     def _apply(self, batch: Batch, rows: list[int]) -> Batch:
         examples = (take(batch, (position, ...)) for position in range(len(rows)))

@@ -23,7 +23,7 @@ class Iterated(Stream):
         self._source, self._convert = source, as_example or as_fields
         self.name = type(source).__name__.lstrip("_")
         iterator = iter(source)
-        self.one_shot = iterator is source
+        self._one_shot = iterator is source
         # Grain's iterators can say where they are, and go back there.
         self.resumable = hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
         start = _state_of(iterator) if self.resumable else None
@@ -38,7 +38,7 @@ class Iterated(Stream):
         self.batch_size = rows_of(fields) if self._batched else None
 
     @property
-    def first(self) -> Batch:
+    def _first(self) -> Batch:
         return self._first
 
     @property

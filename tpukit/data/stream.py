@@ -29,7 +29,7 @@ class Stream:
     name: str
     classes: tuple[str, ...] | None = None
     """The name of each label, or None if that is not known."""
-    one_shot = False
+    _one_shot = False
     """Whether it can be read only once."""
     resumable = True
     """Whether training can go on from a saved position with exactly the same batches."""
@@ -43,7 +43,7 @@ class Stream:
     # The rest is for tpukit's own use.
 
     @property
-    def first(self) -> Batch:
+    def _first(self) -> Batch:
         """At least one example as it travels, for its shapes."""
         raise NotImplementedError
 

@@ -124,7 +124,7 @@ def _widths(name: str, widths: Sequence[int] | int) -> list[int]:
 def _sizes(data: Any) -> tuple[tuple[int, ...], int]:
     """The shape of one input, and the number of outputs."""
     data = as_data(data)
-    if not isinstance(data, Dataset) and data.one_shot:
+    if not isinstance(data, Dataset) and data._one_shot:
         raise Error("Sizing a model would use up this generator's first batch. Give it a Dataset.")
     batch = first_batch(data, 1)
     if not {"x", "y"} <= batch.keys():

@@ -76,10 +76,10 @@ class Comparison(Displayable):
             return {
                 "Limited by": profile.bottleneck or "unknown",
                 "Device": profile.device,
-                **dict(profile.facts()),
+                **dict(profile._facts()),
                 "Step": format_duration(profile.step_seconds),
                 "Examples/s": format_number(profile.examples_per_second),
-                **{part.capitalize(): profile.part(part) for part in PARTS},
+                **{part.capitalize(): profile._part(part) for part in PARTS},
             }
 
         old, new = described(self.before), described(self.after)

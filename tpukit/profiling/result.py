@@ -176,7 +176,7 @@ class Profile(Displayable):
         ending = f"limited by {self.bottleneck}" if self.bottleneck else "no verdict"
         return f"Profile on {self.device}: {ending}"
 
-    def facts(self) -> tuple[tuple[str, str], ...]:
+    def _facts(self) -> tuple[tuple[str, str], ...]:
         """The figures besides the split, in words."""
         step = format_duration(self.step_seconds)
         if self.examples_per_second:
@@ -199,20 +199,20 @@ class Profile(Displayable):
             ("Compiled", compiling),
         )
 
-    def part(self, name: str) -> str:
+    def _part(self, name: str) -> str:
         """One of `PARTS`, in words."""
         share, seconds = format_share(self.shares[name]), self._seconds(name)
         return share if seconds is None else f"{format_duration(seconds)} ({share})"
 
     def card(self) -> Card:
-        step, *others = self.facts()
+        step, *others = self._facts()
         ops = [
             f"{format_share(op.share):>5} {op.name}" + (f" ({op.place})" if op.place else "")
             for op in self.ops[:3]
         ]
         rows = (
             step,
-            *((name.capitalize(), self.part(name)) for name in PARTS),
+            *((name.capitalize(), self._part(name)) for name in PARTS),
             *others,
             *(("" if number else "Top ops", op) for number, op in enumerate(ops)),
             *(("Advice", line) for line in self.advice),

@@ -85,7 +85,7 @@ class Blocks:
         if not isinstance(data := self.feed.data, Dataset):
             return None
         rows = self.feed.rows(before, 1)[0]
-        for name, values in data.gather(rows).items():
+        for name, values in data._gather(rows).items():
             if not (finite := np.isfinite(values).reshape(len(rows), -1).all(axis=1)).all():
                 return f"Example {rows[~finite][0]} of that batch has NaN or infinity in {name!r}."
         return None

@@ -198,7 +198,7 @@ def _validation(
             raise Error(f"{option}= needs data to score. Pass validation= too.")
         return None, None
     data = as_data(validation)
-    if not isinstance(data, Dataset) and data.one_shot:
+    if not isinstance(data, Dataset) and data._one_shot:
         raise Error("validation= is read many times, and a generator only once. Give a Dataset.")
     if stopping is None:
         return data, None

@@ -56,7 +56,7 @@ class ProfilePanel(Panel):
             markup.heading(profile.title)
             + _advice_html(profile.advice)
             + self._image(pictures.draw_split, 0.85, str(profile))
-            + markup.tiles(profile.facts()[1:])
+            + markup.tiles(profile._facts()[1:])
             + "".join(notes)
         )
         opening = row(self.button("Open in XProf", self._open_xprof, slow=True), self._link)

@@ -56,7 +56,7 @@ def draw_profile(profile: Profile, figure: Figure) -> None:
     if profile.timeline:
         rows.append((timeline_inches(profile), [draw_timeline]))
     heights = [inches for inches, _ in rows]
-    body = headed(figure, profile.title, [*summary(profile.facts()), *said], sum(heights))
+    body = headed(figure, profile.title, [*summary(profile._facts()), *said], sum(heights))
     strips = body.subfigures(len(rows), 1, height_ratios=heights, squeeze=False)[:, 0]
     for strip, (_, draws) in zip(strips, rows, strict=True):
         for draw, part in zip(
@@ -111,7 +111,7 @@ def draw_split(profile: Profile, figure: Any) -> None:
     step = f"One step: {format_duration(profile.step_seconds)}"
     axes.set(title=step if profile.steps else "The whole trace", xlim=(0, 1))
     axes.set_axis_off()
-    _legend(figure, {f"{part} {profile.part(part)}": _PART_COLOURS[part] for part in PARTS})
+    _legend(figure, {f"{part} {profile._part(part)}": _PART_COLOURS[part] for part in PARTS})
 
 
 def draw_ops(profile: Profile, figure: Any) -> None:

@@ -102,7 +102,7 @@ class Sharded(Stream, Displayable):
         return Report()
 
     def card(self) -> Card:
-        first = scale_pixels(self.first) if self._pixels else self.first
+        first = scale_pixels(self._first) if self._pixels else self._first
         rows = [(name, f"{value.dtype}{list(value.shape[1:])}") for name, value in first.items()]
         if self.classes:
             shown = ", ".join(self.classes[:12]) + (", ..." if len(self.classes) > 12 else "")
@@ -116,7 +116,7 @@ class Sharded(Stream, Displayable):
     # The rest is for tpukit's own use.
 
     @cached_property
-    def first(self) -> Batch:
+    def _first(self) -> Batch:
         return self._decode(self._first_row)
 
     @cached_property
@@ -126,7 +126,7 @@ class Sharded(Stream, Displayable):
 
     @property
     def _pixels(self) -> bool:
-        return not self._functions and _are_pixels(self.first)
+        return not self._functions and _are_pixels(self._first)
 
     def _identity(self) -> str:
         parts = [self._shards.identity(), self._window_rows, self._chosen, self._cuts]
@@ -252,10 +252,10 @@ class Sharded(Stream, Displayable):
         if (
             self._functions
             or self._fields.image
-            or any(v.dtype == object for v in self.first.values())
+            or any(v.dtype == object for v in self._first.values())
         ):
             return size
-        row_bytes = sum(value.nbytes for value in self.first.values())
+        row_bytes = sum(value.nbytes for value in self._first.values())
         return size * max(1, min(_DECODED_AT_ONCE // row_bytes, 2048) // size)
 
     def _batched(self, raw: Iterator[Batch], size: int) -> Iterator[Batch]:
