@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # Packages are compiled at first import, not at install. Without this, at every import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test quick lint benchmark
+.PHONY: demo lab test test-torch quick lint benchmark
 
 demo: $(VENV)/.has-lab  ## Run the quickstart, print its results, and write it as HTML.
 	$(BIN)/tpukit demo --output build/quickstart.html
@@ -18,6 +18,10 @@ test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras
 	$(PYTEST)
 	$(PYTEST) --keras tensorflow
 
+test-torch: $(VENV)/.has-test  ## What needs PyTorch or downloads a model. Installs both libraries.
+	$(BIN)/python -m pip install --quiet --no-compile "torch==2.13.0" transformers
+	$(PYTEST) --torch
+
 quick: $(VENV)/.has-test  ## The subset for daily use.
 	$(PYTEST) -m "not slow" -k "not keras" --ignore tests/tasks --ignore tests/data/test_contract.py
 
@@ -27,11 +31,17 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.has-test  ## Takes a quiet machine.
+benchmark: $(VENV)/.has-test  ## Takes a quiet machine, and PyTorch.
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/data_speed.py
 	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/gpt.py
+	$(BIN)/python benchmarks/pytorch.py
+	$(BIN)/python benchmarks/estimates.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -34,12 +34,12 @@ class Iterated(Stream):
         fields = self._convert(first)
         lengths = {len(value) if value.ndim else None for value in fields.values()}
         self._batched = as_example is None and len(lengths) == 1 and None not in lengths
-        self._first = fields if self._batched else take(fields, None)
+        self._sample = fields if self._batched else take(fields, None)
         self.batch_size = rows_of(fields) if self._batched else None
 
     @property
     def _first(self) -> Batch:
-        return self._first
+        return self._sample
 
     @property
     def count(self) -> int | None:

@@ -223,7 +223,7 @@ def _with_loss(
         described["check_labels"] = partial(check_range, outputs=count)
         tokens = sample.get("x")
         if tokens is not None and tokens.dtype.kind in "iu" and tokens.ndim == 2:
-            described["per_token"] = tokens.shape == labels.shape and count > 1
+            described["per_token"] = tokens.shape == jnp.shape(sample["y"]) and count > 1
     score = losses.default_loss(outputs, labels)
     return replace(
         steps, loss=lambda model, batch: score(model(model_inputs(batch)), batch)
