@@ -19,12 +19,10 @@ _SHORTEST_PADDING = 32
 class Chooser:
     """Draws tokens on the host, so that no option is part of a compiled program."""
 
-    def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, seed: int
-    ) -> None:
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+    def __init__(self, temperature: Any, top_k: int | None, top_p: Any, seed: int) -> None:
+        if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
             raise Error(f"temperature={temperature!r} must be a number, 0 or more.")
-        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < float(top_p) <= 1):
             raise Error(f"top_p={top_p!r} must be above 0 and at most 1.")
         self._temperature, self._top_p = temperature, top_p
         self._top_k = None if top_k is None else check_count("top_k", top_k)

@@ -103,7 +103,7 @@ class GPT2(nnx.Module):
         parts = make() if read is None else read(jax.eval_shape(make))
         self.config = config
         self.tokens, self.positions, self.norm = parts["tokens"], parts["positions"], parts["norm"]
-        self.blocks = parts["blocks"] if config.scan else nnx.Sequential(*parts["blocks"])
+        self.blocks: Any = parts["blocks"] if config.scan else nnx.Sequential(*parts["blocks"])
         self.dropout = nnx.Dropout(config.dropout, rngs=rngs) if config.dropout else None
 
     def __call__(self, tokens: Any) -> jax.Array:
