@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from tpukit.models.products import device_kind, product_in_float32
 
@@ -82,8 +82,11 @@ def _on_each_device(kernel: Any, *arrays: jax.Array) -> jax.Array:
 
 def by_rows(array: jax.Array) -> jax.Array:
     """Keep an activation divided by example. Under FSDP, XLA might divide it as the weights are."""
-    rows = _rows(array)
-    return jax.lax.with_sharding_constraint(array, rows) if rows else array
+    if not (rows := _rows(array)):
+        return array
+    # JAX 0.7 takes a bare PartitionSpec only under a mesh of real devices.
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), rows)
+    return jax.lax.with_sharding_constraint(array, sharding)
 
 
 def _rows(array: jax.Array) -> PartitionSpec:
