@@ -20,6 +20,7 @@ from tpukit.storage.store import Store
 from tpukit.training.history import History
 from tpukit.training.peers import Peers
 
+WhenWhole = Callable[[Checkpoint], None]
 _APPEARING_SECONDS = 120.0  # For a file that another host has written to show on this one.
 
 
@@ -50,11 +51,7 @@ class Saver:
         return self._thread is not None and self._thread.is_alive()
 
     def start(
-        self,
-        checkpoint: Checkpoint,
-        capture: Capture,
-        history: History,
-        when_whole: Callable[[Checkpoint], None],
+        self, checkpoint: Checkpoint, capture: Capture, history: History, when_whole: WhenWhole
     ) -> None:
         def save() -> None:
             try:
@@ -75,11 +72,7 @@ class Saver:
         self._thread.start()
 
     def _save(
-        self,
-        checkpoint: Checkpoint,
-        capture: Capture,
-        history: History,
-        when_whole: Callable[[Checkpoint], None],
+        self, checkpoint: Checkpoint, capture: Capture, history: History, when_whole: WhenWhole
     ) -> None:
         if capture.unchecked:
             _refuse_nan(capture.groups["state"])

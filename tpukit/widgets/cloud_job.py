@@ -85,7 +85,7 @@ def drawing_of(job: Job) -> Callable[[Any], None] | None:
     facts, lines = pictures.summary(card.rows), metric_lines(progress.curves)
 
     def draw(figure: Any) -> None:
-        for axes in pictures._draw_charts(figure, card.title, facts, lines):
+        for axes in pictures._draw_charts(figure, card.title, facts, lines, progress.samples):
             axes.legend()
 
     return draw

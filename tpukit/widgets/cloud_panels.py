@@ -12,7 +12,7 @@ from tpukit.cloud.job import Job
 from tpukit.cloud.status import Listing, Status
 from tpukit.cloud.tpu import TPU
 from tpukit.display import Card
-from tpukit.widgets import charts, cloud_job, kernel, markup
+from tpukit.widgets import cloud_job, kernel, markup
 from tpukit.widgets.cloud_job import badge, format_cost
 from tpukit.widgets.curves import Curves
 from tpukit.widgets.panel import Panel, column, html, labelled, reveal, row
@@ -89,8 +89,7 @@ class JobPanel(Panel):
 
             run = summary_html(progress, cost=False)  # The job's own counts all of its restarts.
             self._run.value = f'<div style="margin-top:12px">{run}</div>'
-            marks = [step for step, _ in progress.rate_changes]
-            self._curves.show(charts.metric_lines(progress.curves), marks)
+            self._curves.show_progress(progress)
         reveal(self._curves.widget, progress is not None)
         reveal(self._stop.button, not self._over)
         if len(self._source.options) != len(state.hosts) + 1:

@@ -10,7 +10,7 @@ from tpukit.display import Card, format_bytes, format_number, format_seconds
 from tpukit.profiling import Profile
 from tpukit.training import Run
 from tpukit.training.progress import Progress
-from tpukit.widgets import charts, kernel, markup, usage
+from tpukit.widgets import kernel, markup, usage
 from tpukit.widgets.curves import Curves
 from tpukit.widgets.panel import Panel, explain, html, labelled, reveal, row
 from tpukit.widgets.style import BLUE, INK
@@ -116,8 +116,7 @@ class Dashboard(Panel):
 
     def update(self, progress: Progress) -> None:
         self._summary.value = summary_html(progress)
-        marks = [step for step, _ in progress.rate_changes]
-        self._curves.show(charts.metric_lines(progress.curves), marks)
+        self._curves.show_progress(progress)
         fitting = self.run._trainer is not None
         # A control that would do nothing is not offered.
         reveal(self._scale, fitting or self.run._scale_is_read)
