@@ -25,6 +25,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     os.environ.setdefault("TPUKIT_LIBTPU", str(cache_folder("libtpu")))  # Too large to fetch anew.
+    # Compiling small programs is most of the suite's time, and this halves it. CI's runs on other
+    # versions set the variable, and so get XLA as users do.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    )
     cache = tempfile.mkdtemp(prefix="tpukit-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ.update(

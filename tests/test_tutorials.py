@@ -53,6 +53,9 @@ def test_a_tutorial_passes_nbval(notebook, tmp_path, monkeypatch):
     copy.write_bytes(notebook.read_bytes())
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "-q", copy]
     variables = os.environ | {"TPUKIT_DISPLAY": "widgets"}
+    del variables["KERAS_BACKEND"]  # Each tutorial chooses its own.
+    if notebook.stem[3:] in ("profiling", "gpt2"):  # For these, the compiled code's speed matters.
+        variables["XLA_FLAGS"] = ""
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
