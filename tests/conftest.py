@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ import pytest
 from tpukit.folders import cache_folder
 
 GUARD = Path(__file__).parent / "guard"
+# Compiling small programs is most of the suite's time. Set XLA_FLAGS, even to nothing, to get XLA
+# as users do; CI's runs on other versions do.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
 
 
 def pytest_addoption(parser):
@@ -25,11 +29,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     runpy.run_path(str(GUARD / "sitecustomize.py"))
     os.environ.setdefault("TPUKIT_LIBTPU", str(cache_folder("libtpu")))  # Too large to fetch anew.
-    # Compiling small programs is most of the suite's time, and this halves it. CI's runs on other
-    # versions set the variable, and so get XLA as users do.
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-    )
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
     cache = tempfile.mkdtemp(prefix="tpukit-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ.update(
@@ -77,6 +77,20 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@contextmanager
+def quicker_emitters(framework):
+    """Newer XLAs, TensorFlow's among them, abort at this flag. So it goes once JAX has read it."""
+    import jax
+
+    wanted = framework == "jax" and os.environ["XLA_FLAGS"] == QUICK_COMPILING
+    with pytest.MonkeyPatch.context() as patches:
+        if wanted and jax.__version_info__ < (0, 11):
+            patches.setenv("XLA_FLAGS", f"{QUICK_COMPILING} --xla_cpu_use_fusion_emitters=false")
+        yield
+        if wanted:
+            jax.numpy.zeros(1)
+
+
 @pytest.fixture(scope="session")
 def runtimes(request):
     """A runtime on eight devices and one on the first of them, in the suite's framework."""
@@ -86,9 +100,10 @@ def runtimes(request):
     option = request.config.getoption
     framework = "torch" if option("--torch") else option("--keras")
     found = {}
-    for count in (8, 1):
-        connection._live.clear()
-        found[count] = tk.connect("cpu", framework=framework, devices=count)
+    with quicker_emitters(framework):
+        for count in (8, 1):
+            connection._live.clear()
+            found[count] = tk.connect("cpu", framework=framework, devices=count)
     gc.freeze()  # Collections need not walk the frameworks again and again.
     return found
 
