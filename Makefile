@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # Packages are compiled at first import, not at install. Without this, at every import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-torch quick lint benchmark
+.PHONY: demo lab test tutorials test-torch test-long quick lint benchmark
 
 demo: $(VENV)/.has-lab  ## Run the quickstart, print its results, and write it as HTML.
 	$(BIN)/tpukit demo --output build/quickstart.html
@@ -13,17 +13,26 @@ demo: $(VENV)/.has-lab  ## Run the quickstart, print its results, and write it a
 lab: $(VENV)/.has-lab  ## Open the tutorials in JupyterLab.
 	$(BIN)/tpukit lab
 
-test: $(VENV)/.has-test $(VENV)/.has-lab  ## Everything. A process has one Keras backend, hence two runs.
+test: $(VENV)/.has-test $(VENV)/.has-lab  ## A process has one Keras backend, hence two runs.
 	-$(BIN)/tpukit preflight --install  # Where there is no libtpu, its tests skip.
-	$(PYTEST)
-	$(PYTEST) --keras tensorflow
+	$(PYTEST) -m "not long and not tutorial"
+	$(PYTEST) -m "not long" --keras tensorflow
 
-test-torch: $(VENV)/.has-test  ## What needs PyTorch or downloads a model. Installs both libraries.
-	$(BIN)/python -m pip install --quiet --no-compile "torch==2.13.0" transformers
-	$(PYTEST) --torch
+tutorials: $(VENV)/.has-test $(VENV)/.has-lab  ## Those that need no PyTorch and no model, under nbval.
+	-$(BIN)/tpukit preflight --install
+	$(PYTEST) -m tutorial
+
+test-torch: $(VENV)/.has-test $(VENV)/.has-pytorch  ## What needs PyTorch, or downloads a model.
+	$(PYTEST) -m "not long" --torch
+
+test-long: $(VENV)/.has-test $(VENV)/.has-pytorch  ## What CI has no time for. Run it before a release.
+	$(PYTEST) -m long
+	$(PYTEST) -m long --keras tensorflow
+	$(PYTEST) -m long --torch
 
 quick: $(VENV)/.has-test  ## The subset for daily use.
-	$(PYTEST) -m "not slow" -k "not keras" --ignore tests/tasks --ignore tests/data/test_contract.py
+	$(PYTEST) -m "not slow" -k "not keras" tests/contract tests/training tests/runtime tests/data \
+		tests/resuming/test_contract.py --ignore tests/data/test_contract.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -47,6 +56,10 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"tpukit needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-pytorch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile "torch==2.13.0" transformers
+	touch $@
 
 # Installs one extra of pyproject.toml. Compiling every file would double the time that it takes.
 .PRECIOUS: $(VENV)/.has-%

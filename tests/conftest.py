@@ -19,6 +19,15 @@ GUARD = Path(__file__).parent / "guard"
 # Compiling small programs is most of the suite's time. Set XLA_FLAGS, even to nothing, to get XLA
 # as users do; CI's runs on other versions do.
 QUICK_COMPILING = "--xla_backend_optimization_level=0"
+LONG = "|".join(
+    [
+        # Keras and PyTorch keep the whole contract on eight devices, and its arithmetic on one.
+        r"^tests/contract/(?!.*(1003|by_hand|nan_at)).*\[(keras|torch)-1\b",
+        r"five_failures.*\[keras",
+        r"killed_at_random.*\[keras",
+        r"test_two_hosts_train_as_one_does|test_the_seven_line_example|test_two_real_hosts",
+    ]
+)
 
 
 def pytest_addoption(parser):
@@ -54,6 +63,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "torch: needs PyTorch, and runs only with --torch")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
 def pytest_collection_modifyitems(config, items):
     """With `--keras tensorflow`, only what needs that backend runs; so with `--torch`."""
     backend = config.getoption("--keras")
@@ -64,6 +74,9 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("keras")
         return backend in marker.args if marker else backend == "jax"
 
+    for item in items:
+        if re.search(LONG, item.nodeid):
+            item.add_marker(pytest.mark.long)
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 

@@ -34,7 +34,12 @@ def heavy_imports(notebook):
 
 def case(notebook):
     extra = heavy_imports(notebook) or downloads(notebook)
-    return pytest.param(notebook, id=notebook.stem, marks=[pytest.mark.torch] if extra else [])
+    marks = [pytest.mark.torch] if extra else []
+    if "gpt2" in notebook.stem:  # It compiles a 1.5B model twice.
+        marks.append(pytest.mark.long)
+    elif notebook.name != tutorials.QUICKSTART and not extra:
+        marks.append(pytest.mark.tutorial)
+    return pytest.param(notebook, id=notebook.stem, marks=marks)
 
 
 @pytest.mark.slow

@@ -31,7 +31,12 @@ class Tokenizer:
 
 def gpt2_tokenizer(pretrained: hub.Pretrained = "openai-community/gpt2") -> Tokenizer:
     """The tokenizer of a GPT-2 model, by its Hugging Face name or from its folder."""
-    library = require("tokenizers", package="tokenizers", purpose="GPT-2's tokenizer")
+    library = require("tokenizers", package='"tokenizers<1"', purpose="GPT-2's tokenizer")
+    if not library.__version__.startswith("0."):
+        raise Error(
+            f"tokenizers {library.__version__} has an API that tpukit does not know yet. "
+            'Run: pip install "tokenizers<1"'
+        )
     whole = hub.find(pretrained, "tokenizer.json")
     paths = [whole] if whole else [hub.find(pretrained, n) for n in ("vocab.json", "merges.txt")]
     if not (paths[0] and paths[-1]):
