@@ -22,8 +22,8 @@ QUICK_COMPILING = "--xla_backend_optimization_level=0"
 LONG = "|".join(
     [
         # Keras and PyTorch keep the whole contract on eight devices, and its arithmetic on one.
-        r"^tests/contract/(?!.*(1003|by_hand|nan_at)).*\[(keras|torch)-1\b",
-        r"five_failures.*\[keras",
+        r"^tests/contract/(?!.*(1003|by_hand|nan_at)).*\[1-(keras|torch)",
+        r"(five_failures|whatever_the_pauses).*\[8-keras|trains_as_keras_does.*\[8",
         r"killed_at_random.*\[keras",
         r"test_two_hosts_train_as_one_does|test_the_seven_line_example|test_two_real_hosts",
     ]
