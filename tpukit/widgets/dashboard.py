@@ -58,14 +58,40 @@ def summary_html(progress: Progress, *, cost: bool = True) -> str:
     )
 
 
-class Dashboard(Panel):
-    """Its handlers only ask: the loop acts between steps, in its own thread."""
+class RunPanel(Panel):
+    """A run's figures and curves while it trains, as a `Watcher`. A subclass lays them out."""
+
+    _take_clicks: Callable[[], object] | None
 
     def __init__(self, run: Run, when_done: Callable[[], None]) -> None:
         super().__init__()
         self.run, self._when_done = run, when_done
-        self._summary, self._news = html(summary_html(run.progress())), html()
-        self._curves = Curves(self)
+        self._summary, self._curves = html(summary_html(run.progress())), Curves(self)
+
+    def card(self) -> Card:
+        return self.run.card()
+
+    def poll(self) -> None:
+        if self._take_clicks is not None:
+            self._take_clicks()
+
+    def update(self, progress: Progress) -> None:
+        self._summary.value = summary_html(progress)
+        self._curves.show_progress(progress)
+
+    def finish(self, progress: Progress) -> None:
+        try:
+            self._when_done()
+        finally:
+            self.close()
+
+
+class Dashboard(RunPanel):
+    """Its handlers only ask: the loop acts between steps, in its own thread."""
+
+    def __init__(self, run: Run, when_done: Callable[[], None]) -> None:
+        super().__init__(run, when_done)
+        self._news = html()
         self._pause = self.button("Pause", self._toggle_pause)
         self._save = self.button("Save now", lambda: self._ask("Saving", run.save, _saved))
         profile = self.button("Profile now", lambda: self._ask("Profiling", run.profile, _profiled))
@@ -88,9 +114,6 @@ class Dashboard(Panel):
             self._news.value = markup.muted(_NO_CLICKS)
         self.body.children = self._summary, self._curves.widget, buttons, self._news, self.message
 
-    def card(self) -> Card:
-        return self.run.card()
-
     def _toggle_pause(self) -> None:
         pausing = not self.run._controls.paused
         (self.run.pause if pausing else self.run.resume)()
@@ -110,25 +133,14 @@ class Dashboard(Panel):
         self._news.value = markup.muted(f"{doing}…")
         self.run._controls.submit(job).add_done_callback(answered)
 
-    def poll(self) -> None:
-        if self._take_clicks is not None:
-            self._take_clicks()
-
     def update(self, progress: Progress) -> None:
-        self._summary.value = summary_html(progress)
-        self._curves.show_progress(progress)
+        super().update(progress)
         fitting = self.run._trainer is not None
         # A control that would do nothing is not offered.
         reveal(self._scale, fitting or self.run._scale_is_read)
         reveal(self._save, fitting or self.run.model is not None)
         self._pause.description = "Resume" if self.run._controls.paused else "Pause"
         usage.refresh_live()
-
-    def finish(self, progress: Progress) -> None:
-        try:
-            self._when_done()
-        finally:
-            self.close()
 
 
 def _saved(path: Any) -> str:
