@@ -1,6 +1,5 @@
 """A run's hold on its directory: what it resumes from, and when it saves."""
 
-import importlib
 import json
 import math
 import time
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpukit.errors import Error, warn
 from tpukit.runtime import Runtime
+from tpukit.runtime.jax_runtime import keep_to_cpu
 from tpukit.runtime.notices import Notices
 from tpukit.storage import attempts, checkpoints, records
 from tpukit.storage.attempts import Attempt
@@ -67,7 +67,7 @@ class Keeper:
         opening.warn_if_temporary(store, runtime)
         if runtime.framework != "jax" and peers.count == 1:
             # Orbax starts JAX, which must not take the accelerator from the other framework.
-            importlib.import_module("jax").config.update("jax_platforms", "cpu")
+            keep_to_cpu()
         from tpukit.training.saver import Saver
 
         claimed = peers.together(lambda: {} if peers.host else self._claim(run))[0]
