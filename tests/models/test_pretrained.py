@@ -1,3 +1,4 @@
+import codecs
 import json
 
 import jax
@@ -12,12 +13,14 @@ from tests.models.reference import WEIGHTS, write_model
 from tests.support import serving
 
 TEXT = "Naïve café owners don't read  tabs\tor 東京 🙂.\n\nThe end<|endoftext|>of it"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 548105171\n"
 
 
-def test_shards_prefixes_masks_and_half_precision_load(tmp_path):
+@pytest.mark.parametrize("half", [jnp.bfloat16, np.float16])
+def test_shards_prefixes_masks_and_half_precision_load(tmp_path, half):
     write_model(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    stored = {f"transformer.{name}": value.astype(jnp.bfloat16) for name, value in WEIGHTS.items()}
+    stored = {f"transformer.{name}": value.astype(half) for name, value in WEIGHTS.items()}
     stored |= {"transformer.h.0.attn.bias": np.tri(16), "lm_head.weight": WEIGHTS["wte.weight"]}
     files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(stored)}
     for file in set(files.values()):
@@ -57,6 +60,10 @@ def test_missing_and_damaged_files_are_explained(tmp_path):
     refused("is a file", weights)
     weights.write_bytes(weights.read_bytes()[:-9])
     refused("model.safetensors cannot be read")
+    weights.write_bytes(LFS_POINTER)
+    refused("model.safetensors is a Git LFS pointer.*git lfs pull")
+    write_model(tmp_path, {name: w.astype(jnp.float8_e4m3fn) for name, w in WEIGHTS.items()})
+    refused("as F8_E4M3.*Save the model in float32")
     weights.rename(tmp_path / "pytorch_model.bin")
     refused("never loaded")
     (tmp_path / "config.json").write_text("{")
@@ -91,13 +98,50 @@ def test_a_name_downloads_once_and_failures_are_explained(folder, tmp_path, monk
         tk.models.gpt2(pretrained="someone/else")
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_a_tokenizer_from_a_folder_feeds_text_data(tmp_path, whole):
+def write_tokenizer(folder, file):
+    """Saves one in the form that has this file, and gives its ids for `TEXT`."""
     trained = pytest.importorskip("tokenizers").ByteLevelBPETokenizer()
     trained.train_from_iterator([TEXT] * 2, special_tokens=["<|endoftext|>"], show_progress=False)
     expected = trained.encode(TEXT).ids
     trained.enable_truncation(4)
-    trained.save(str(tmp_path / "tokenizer.json")) if whole else trained.save_model(str(tmp_path))
+    if file == "tokenizer.json":
+        trained.save(str(folder / file))
+    else:
+        trained.save_model(str(folder))
+    return expected
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "vocab.json", "merges.txt"])
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r", b" \n"])
+def test_a_tokenizer_that_an_editor_saved_gives_the_same_ids(tmp_path, file, line_end):
+    expected, path = write_tokenizer(tmp_path, file), tmp_path / file
+    path.write_bytes(codecs.BOM_UTF8 + (path.read_bytes() + b"\n").replace(b"\n", line_end))
+    assert tk.models.gpt2_tokenizer(tmp_path).encode(TEXT) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("tokenizer.json", lambda _: LFS_POINTER, "is a Git LFS pointer"),
+        ("vocab.json", lambda _: LFS_POINTER, "is a Git LFS pointer"),
+        ("merges.txt", lambda _: LFS_POINTER, "is a Git LFS pointer"),
+        ("vocab.json", lambda whole: whole.replace(b":1,", b':"1",'), "the id of '!' is '1'"),
+        ("merges.txt", lambda whole: whole.replace(b" ", b"\t\t?"), "line 2 does not join"),
+        ("merges.txt", lambda whole: whole.decode().encode("utf-16"), "utf-8"),
+        ("merges.txt", lambda whole: b"".join(whole.splitlines(True)[:-1]), "ends before"),
+        ("merges.txt", lambda _: b"", "ends before"),
+    ],
+)
+def test_a_damaged_tokenizer_names_the_file_at_fault(tmp_path, file, damage, message):
+    write_tokenizer(tmp_path, file)
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    with pytest.raises(tk.Error, match=f"{file} .*{message}"):
+        tk.models.gpt2_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "vocab.json"])
+def test_a_tokenizer_from_a_folder_feeds_text_data(tmp_path, file):
+    expected = write_tokenizer(tmp_path, file)
     tokenizer = tk.models.gpt2_tokenizer(tmp_path)
     assert tokenizer.encode(TEXT) == expected
     assert tokenizer.decode(np.array(expected)) == TEXT

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def damaged(path: Path, cause: object) -> Error:
+    with suppress(OSError), path.open("rb") as file:
+        if b"version https://git-lfs" in file.read(64):
+            return Error(
+                f"{path} is a Git LFS pointer, and not the file itself. In that folder, run: "
+                "git lfs install && git lfs pull"
+            )
     return Error(f"{path} cannot be read ({cause}). Download or copy it again.")
 
 

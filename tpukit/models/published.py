@@ -81,7 +81,13 @@ def read_weights(source: hub.Pretrained, layers: int, shapes: Any) -> Any:
             if name not in unread:
                 raise _mismatch(source, f"{name} is missing")
             file, stored = unread.pop(name)
-            array = file.get_tensor(stored)
+            try:
+                array = file.get_tensor(stored)
+            except (AttributeError, TypeError, SafetensorError) as error:  # NumPy lacks the type.
+                raise Error(
+                    f"{source} has {name} as {file.get_slice(stored).get_dtype()}, which cannot be "
+                    "read. Save the model in float32, float16 or bfloat16."
+                ) from error
             if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.floating):
                 got = f"{array.dtype}{list(array.shape)}"
                 raise _mismatch(source, f"{name} is {got}, not floats of shape {list(shape)}")

@@ -1,6 +1,7 @@
 """GPT-2's tokenizer, on Hugging Face's tokenizers library."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tpukit.errors import Error, require
@@ -37,22 +38,17 @@ def gpt2_tokenizer(pretrained: hub.Pretrained = "openai-community/gpt2") -> Toke
             f"tokenizers {library.__version__} has an API that tpukit does not know yet. "
             'Run: pip install "tokenizers<1"'
         )
-    whole = hub.find(pretrained, "tokenizer.json")
-    paths = [whole] if whole else [hub.find(pretrained, n) for n in ("vocab.json", "merges.txt")]
-    if not (paths[0] and paths[-1]):
+    if whole := hub.find(pretrained, "tokenizer.json"):
+        inner = _from_whole(library, whole)
+    elif (vocabulary := hub.find(pretrained, "vocab.json")) and (
+        merges := hub.find(pretrained, "merges.txt")
+    ):
+        inner = _from_parts(library, vocabulary, merges)
+    else:
         raise Error(
             f"{pretrained} has neither tokenizer.json, nor vocab.json and merges.txt. If the model "
             "uses GPT-2's own tokens, call gpt2_tokenizer() without a name."
         )
-    try:
-        if whole:
-            inner = library.Tokenizer.from_buffer(whole.read_bytes().removeprefix(b"\xef\xbb\xbf"))
-        else:
-            inner = library.Tokenizer(library.models.BPE.from_file(*map(str, paths)))
-            inner.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
-            inner.decoder = library.decoders.ByteLevel()
-    except Exception as error:  # It raises nothing narrower.
-        raise hub.damaged(paths[0], error) from error
     # Settings left in the file by its last user would cut every document short.
     inner.no_truncation()
     inner.no_padding()
@@ -64,3 +60,43 @@ def gpt2_tokenizer(pretrained: hub.Pretrained = "openai-community/gpt2") -> Toke
         )
     inner.add_special_tokens([_END])
     return Tokenizer(inner, end)
+
+
+def _from_whole(library: Any, path: Path) -> Any:
+    try:
+        return library.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # It raises nothing narrower.
+        raise hub.damaged(path, error) from error
+
+
+def _from_parts(library: Any, vocabulary: Path, merges: Path) -> Any:
+    """The library's own reader stops at a byte-order mark, and does not say in which file."""
+    ids = hub.read_json(vocabulary)
+    for token, number in ids.items():
+        if type(number) is not int or not 0 <= number < 2**32:
+            raise hub.damaged(vocabulary, f"the id of {token!r} is {number!r}")
+    inner = library.Tokenizer(library.models.BPE(ids, _read_merges(merges, ids)))
+    inner.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = library.decoders.ByteLevel()
+    return inner
+
+
+def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, ValueError) as error:
+        raise hub.damaged(path, error) from error
+    pairs = []
+    for number, line in enumerate(lines, 1):
+        if (pair := tuple(line.split())) and not line.startswith("#version"):
+            if len(pair) != 2 or not all(token in ids for token in (*pair, "".join(pair))):
+                raise hub.damaged(path, f"line {number} does not join two tokens of vocab.json")
+            pairs.append(pair)
+    # A file that is cut short would still encode any text, into other tokens than the model knows.
+    # Tokens are numbered in the order of their merges, so the next one must be no merge's result.
+    made = [*map("".join, pairs), *(token for token in ids if len(token) == 1)]
+    after = max(map(ids.__getitem__, made), default=-1) + 1
+    token = next((token for token, number in ids.items() if number == after), "")
+    if any(token[:cut] in ids and token[cut:] in ids for cut in range(1, len(token))):
+        raise hub.damaged(path, f"it ends before the merge that makes {token!r}")
+    return pairs
