@@ -7,9 +7,8 @@ The numbers are those of xplane.proto, hlo.proto and xla_data.proto; other field
 from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from tpukit.data.protobuf import message_classes
 
-# A field is "name:type:number", and a type that ends in * repeats.
 SCHEMA = {
     "XSpace": "planes:XPlane*:1 errors:string*:2 warnings:string*:3",
     "XPlane": "name:string:2 lines:XLine*:3 event_metadata:EventEntry*:4 "
@@ -53,21 +52,9 @@ SCHEMA = {
 
 def message(name: str) -> Any:
     """The class of one of the messages above."""
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"trace.{name}"))
+    return _classes()[name]
 
 
 @cache
-def _pool() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="trace.proto", package="trace", syntax="proto3")
-    for name, fields in SCHEMA.items():
-        described = file.message_type.add(name=name)
-        for label, kind, number in (spelt.split(":") for spelt in fields.split()):
-            field = described.field.add(name=label, number=int(number))
-            field.label = field.LABEL_REPEATED if kind.endswith("*") else field.LABEL_OPTIONAL
-            if (kind := kind.rstrip("*")) in SCHEMA:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".trace.{kind}"
-            else:
-                field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+def _classes() -> dict[str, Any]:
+    return message_classes(SCHEMA)

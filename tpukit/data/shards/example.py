@@ -6,58 +6,43 @@ gives every key and value of a batch. Batches that are not regular enough go one
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from tpukit.data.batch import Batch
-from tpukit.data.shards.fields import no_field
+from tpukit.data.protobuf import message_classes
+from tpukit.data.shards.fields import Describe, no_field
 from tpukit.data.shards.shards import objects
 from tpukit.errors import Error
 
-# Each message's fields, numbered from 1 as in TensorFlow's example.proto and feature.proto.
+# The numbers are those of TensorFlow's example.proto and feature.proto.
 _SCHEMA = {
-    "Example": [("features", "Features")],
-    "Features": [("entries", "Entry*")],
-    "Entry": [("key", "bytes"), ("feature", "Feature")],
-    "Feature": [("strings", "Strings"), ("floats", "Floats"), ("integers", "Integers")],
-    "Strings": [("values", "bytes*")],
-    "Floats": [("values", "float*")],
-    "Integers": [("values", "int64*")],
-    "MergedExample": [("features", "MergedFeatures")],
-    "MergedFeatures": [("entries", "MergedEntry")],
-    "MergedEntry": [("keys", "bytes*"), ("features", "bytes*")],
+    "Example": "features:Features:1",
+    "Features": "entries:Entry*:1",
+    "Entry": "key:bytes:1 feature:Feature:2",
+    "Feature": "strings:Strings:1 floats:Floats:2 integers:Integers:3",
+    "Strings": "values:bytes*:1",
+    "Floats": "values:float*:1",
+    "Integers": "values:int64*:1",
+    "MergedExample": "features:MergedFeatures:1",
+    "MergedFeatures": "entries:MergedEntry:1",
+    "MergedEntry": "keys:bytes*:1 features:bytes*:2",
     # Packed numbers look like bytes on the wire, so this keeps each record's apart.
-    "MergedFeature": [("strings", "Strings"), ("floats", "Strings"), ("integers", "Strings")],
+    "MergedFeature": "strings:Strings:1 floats:Strings:2 integers:Strings:3",
 }
 
 
 @cache
 def _messages() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(
-        name="tpukit.proto", package="tpukit", syntax="proto2"
-    )
-    for name, fields in _SCHEMA.items():
-        message = file.message_type.add(name=name)
-        for number, (field_name, spelt) in enumerate(fields, 1):
-            field, kind = message.field.add(name=field_name, number=number), spelt.rstrip("*")
-            field.label = field.LABEL_OPTIONAL if kind == spelt else field.LABEL_REPEATED
-            if kind in _SCHEMA:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".tpukit.{kind}"
-            else:
-                field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    found = {name: pool.FindMessageTypeByName(f"tpukit.{name}") for name in _SCHEMA}
-    return {name: message_factory.GetMessageClass(about) for name, about in found.items()}
+    return message_classes(_SCHEMA)
 
 
 def parse_examples(
-    records: Sequence[bytes], columns: Sequence[str] | None, describe: Callable[[int], str]
+    records: Sequence[bytes], columns: Sequence[str] | None, describe: Describe
 ) -> Batch:
     """One array a feature. A single value is a scalar, and ragged lists are objects."""
     try:
@@ -135,7 +120,7 @@ def _varints(content: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _one_by_one(
-    records: Sequence[bytes], columns: Sequence[str] | None, describe: Callable[[int], str]
+    records: Sequence[bytes], columns: Sequence[str] | None, describe: Describe
 ) -> Batch:
     rows = []
     for number, record in enumerate(records):
