@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 import tpukit as tk
 from tpukit.data.adapt import as_data
 from tpukit.data.batch import narrow
+from tpukit.data.fingerprints import difference, fingerprint
 from tpukit.data.order import EndlessOrder
 from tpukit.data.prefetch import prefetch
 from tpukit.data.stream import Share
@@ -109,6 +111,18 @@ def test_labels():
 def test_bad_input_is_explained(make, message):
     with pytest.raises(tk.Error, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_equal_objects_at_other_addresses_are_the_same_data(kind):
+    def texts(word):
+        x = np.array([kind(f"{word} {number}") for number in range(4)], object)
+        return tk.data.arrays(x, [0, 1, 0, 1]).map(lambda example: len(str(example["x"])))
+
+    first, again, other = map(fingerprint, [texts("cat"), texts("cat"), texts("dog")])
+    assert first == again
+    assert difference(first | {"values in 'x'": "(4,) a hash of addresses"}, again) is None
+    assert difference(first, other) == ("values in the text 'x'" if kind is str else None)
 
 
 def test_a_stream_is_cut_into_full_batches_without_losing_a_row():

@@ -28,7 +28,14 @@ def fingerprint(data: Data) -> dict[str, Any]:
     count = _SAMPLED_ROWS if size is None else len(data) * _SAMPLED_BYTES // max(size, 1)
     sample = np.linspace(0, len(data) - 1, max(1, min(count, len(data)))).astype(np.int64)
     fields = data._source.fixed_part(data._source_rows(sample))
-    return found | {f"values in {name!r}": _sketch(value) for name, value in fields.items()}
+    for name, values in fields.items():
+        if values.dtype != object:
+            found[f"values in {name!r}"] = _sketch(values)
+        elif all(isinstance(value, str | bytes) for value in values.flat):
+            # The bytes of an array of objects are addresses, which no other process has.
+            spelt = ascii(values.tolist()).encode()
+            found[f"values in the text {name!r}"] = _sketch(np.frombuffer(spelt, np.uint8))
+    return found
 
 
 def _sketch(values: np.ndarray) -> Any:
@@ -48,7 +55,7 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     for name in saved | now:
         was, value = saved.get(name), now.get(name)
         if name.startswith("values") and None in (was, value):
-            continue  # It was random at one of the two readings.
+            continue  # It was random, or not comparable, at one of the two readings.
         if name != "classes" and isinstance(was, list) and isinstance(value, list):
             pairs = zip(was, value, strict=True)
             if any(abs(a[0] - b[0]) + abs(a[1] - b[1]) > 1e-5 * a[1] for a, b in pairs):
