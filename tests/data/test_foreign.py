@@ -65,9 +65,11 @@ def test_grain_trains_and_resumes_exactly(form):
 
 @pytest.mark.slow
 def test_hugging_face(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     import datasets
 
+    # The variable is read once, at import, so setting it would keep later tests offline too.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     rows = datasets.Dataset.from_dict({"features": X.tolist(), "label": Y.tolist()})
     rows = rows.cast_column("label", datasets.ClassLabel(names=["a", "b", "c"]))
     assert as_data(rows).classes == as_data(rows.to_iterable_dataset()).classes == ("a", "b", "c")
