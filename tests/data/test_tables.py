@@ -117,6 +117,12 @@ def test_every_format_gives_the_same(table, tmp_path):
         assert_clean(tk.data.load(f"http://{server.address}/t.csv?key=1", label="kind"), table)
 
 
+def test_a_missing_label_lists_the_columns_as_the_options_read_them(tmp_path):
+    (tmp_path / "t.csv").write_text("size:kind\n1:cat\n2:dog\n")
+    with pytest.raises(tk.Error, match="The table has 'size', 'kind'"):
+        tk.data.load(tmp_path / "t.csv", separator=":", task="classes")
+
+
 def test_a_workbook_with_several_tables_needs_a_sheet(table):
     book = openpyxl.Workbook()
     for sheet in (book.active, book.create_sheet("More")):

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tpukit.data.batch import Batch, as_fields, scale_pixels, stack, take
-from tpukit.data.labels import are_numbered, numbers_by_name, unknown_label
+from tpukit.data.labels import are_numbered, first_few, numbers_by_name, unknown_label
 from tpukit.data.order import permutation
 from tpukit.data.source import Learned, Report, Source
 from tpukit.display import Card, Displayable
@@ -29,7 +29,7 @@ class Dataset(Displayable):
     _pixels: bool = False
     """Whether "x" is kept, and sent to the devices, as bytes that stand for 0..1."""
     _rows: np.ndarray | None = None
-    _renumbering: tuple[np.ndarray, tuple[str, ...]] | None = field(default=None)
+    _renumbering: tuple[np.ndarray, tuple[str, ...]] | None = None
     """The new number of each of the source's labels (-1 for none), and their old names."""
     _named: bool = False
     """Whether the classes are names even where they read 0, 1, 2, as those of folders are."""
@@ -90,8 +90,7 @@ class Dataset(Displayable):
     def card(self) -> Card:
         fields = [(name, f"{value.dtype}{list(value.shape)}") for name, value in self[0].items()]
         if self.classes:
-            shown = ", ".join(self.classes[:12]) + (", ..." if len(self.classes) > 12 else "")
-            fields.append((f"{len(self.classes):,} classes", shown))
+            fields.append((f"{len(self.classes):,} classes", first_few(self.classes)))
         return Card(f"{self.name}: {len(self):,} examples", tuple(fields))
 
     def __repr__(self) -> str:
@@ -155,7 +154,7 @@ class Dataset(Displayable):
     def _learning_from(self, indices: np.ndarray) -> "Dataset":
         return replace(self, _source=self._source.learning_from(self._source_rows(indices)))
 
-    def _with_classes(self, classes: tuple[str, ...] | None, named: bool = False) -> "Dataset":
+    def _with_classes(self, classes: tuple[str, ...], named: bool) -> "Dataset":
         """The same examples, with labels numbered by name as in `classes`."""
         if not classes or not self.classes or self.classes == classes:
             return self

@@ -6,8 +6,8 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from tpukit.data.labels import natural_order
@@ -19,6 +19,7 @@ TABLE_SUFFIXES = {
     *(".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls"),
     *(".json", ".jsonl", ".ndjson", ".parquet", ".pq"),
 }
+TEXT_SUFFIXES = {".txt", ".text", ".md"}
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
     *(".gif", ".bmp", ".ppm", ".pgm", ".jp2", ".avif", ".heic", ".heif"),
@@ -45,6 +46,29 @@ def suffix_of(path: str) -> str:
     """The extension in lower case, looking past a compression's."""
     name = re.sub(r"\.(gz|bz2|xz)$", "", shown(path).lower())
     return os.path.splitext(name)[1]  # noqa: PTH122 (A Path would cost too much for millions.)
+
+
+def kind_of_file(path: str) -> str | None:
+    """The reader that a file's name suggests."""
+    name = shown(path).rsplit("/", 1)[-1].lower()
+    suffix = suffix_of(name)
+    if suffix in (".parquet", ".pq"):
+        return "parquet"
+    if suffix in IMAGE_SUFFIXES:
+        return "images"
+    if suffix in TABLE_SUFFIXES:
+        return "table"
+    if suffix in TEXT_SUFFIXES:
+        return "text"
+    if re.search(r"\.array_?record", name):
+        return "array_record"
+    return "tfrecord" if re.search(r"\.(tfrec|record)", name) else None
+
+
+def name_of(paths: Sequence[str]) -> str:
+    """What to call a dataset of these files."""
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return PurePath(shown(paths[0])).name + more
 
 
 def as_path(source: Any) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -79,10 +79,10 @@ def _encode_names(
             )
     found, codes = np.unique(labels.astype(str), return_inverse=True)
     classes = classes or tuple(natural_order(found.tolist()))
-    return numbers_in(classes, found.tolist())[codes].reshape(labels.shape), classes
+    return _numbers_in(classes, found.tolist())[codes].reshape(labels.shape), classes
 
 
-def numbers_in(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
+def _numbers_in(classes: Sequence[str], names: Sequence[str]) -> np.ndarray:
     """The number that each name has among the classes."""
     numbers = {name: number for number, name in enumerate(classes)}
     for name in names:
@@ -106,8 +106,12 @@ def fold(name: str) -> str:
     return plain.removesuffix(".") if plain[-3:-1].isalpha() and len(plain) > 2 else plain
 
 
+def first_few(classes: Sequence[str], spell: Callable[[str], str] = str) -> str:
+    return ", ".join(map(spell, classes[:12])) + (", ..." if len(classes) > 12 else "")
+
+
 def unknown_label(name: str, classes: Sequence[str]) -> Error:
-    shown = ", ".join(map(repr, classes[:12])) + (", ..." if len(classes) > 12 else "")
+    shown = first_few(classes, repr)
     return Error(
         f"The label {name!r} is not one of the classes ({shown}).{suggest(name, classes[:1000])} "
         "Correct it, remove those examples, or train with that class too."

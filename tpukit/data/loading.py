@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def load(source: Any, **options: Any) -> Any:
     for option in options:
         check_choice("option", option, list(inspect.signature(reader).parameters)[1:])
     if kind == "table" and "label" not in options:
-        names = ", ".join(f"{name!r:.40}" for name in column_names(source)[:30])
+        names = ", ".join(f"{name!r:.40}" for name in column_names(source, **options)[:30])
         raise Error(f"Say which column to predict, as label=. The table has {names}.")
     return reader(source, **options)
 
@@ -71,7 +72,7 @@ def kind_of(source: Any) -> str:
         raise files.not_found(path)
     if files.suffix_of(path) == ".zip":
         return "images"
-    kind = kind_of_file(path)
+    kind = files.kind_of_file(path)
     if kind == "images":
         raise Error(
             f"{files.shown(path)} names image files. Give the folder that holds the classes."
@@ -81,27 +82,12 @@ def kind_of(source: Any) -> str:
     return "table" if kind == "parquet" and not several else kind
 
 
-def column_names(source: Any, **layout: Any) -> list[str]:
-    """A table's columns, as `label=` and `columns=` name them."""
+def column_names(source: Any, **options: Any) -> list[str]:
+    """A table's columns, as `label=` and `columns=` name them. The options are `table`'s."""
     from tpukit.data.tables.reading import Layout, read_cells
 
-    return list(read_cells(source, Layout(**layout)).columns)
-
-
-def kind_of_file(path: str) -> str | None:
-    name = files.shown(path).rsplit("/", 1)[-1].lower()
-    suffix = files.suffix_of(name)
-    if suffix in (".parquet", ".pq"):
-        return "parquet"
-    if suffix in files.IMAGE_SUFFIXES:
-        return "images"
-    if suffix in files.TABLE_SUFFIXES:
-        return "table"
-    if suffix in (".txt", ".text", ".md"):
-        return "text"
-    if re.search(r"\.array_?record", name):
-        return "array_record"
-    return "tfrecord" if re.search(r"\.(tfrec|record)", name) else None
+    layout = Layout(**{each.name: options.get(each.name) for each in fields(Layout)})
+    return list(read_cells(source, layout).columns)
 
 
 def _first_files(folder: str) -> Iterator[str]:
@@ -114,7 +100,7 @@ def _kind_of_files(names: Iterator[str], path: str) -> str:
     """Images and shards often have notes and tables of labels beside them, so they come first."""
     kinds = set()
     for name in names:
-        if (kind := kind_of_file(name)) in ("images", "tfrecord", "array_record"):
+        if (kind := files.kind_of_file(name)) in ("images", "tfrecord", "array_record"):
             return str(kind)
         kinds.add(kind)
     for kind in ("parquet", "table", "text"):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -120,7 +119,7 @@ def encoder_of(tokenizer: Any, end: int | None) -> tuple[Callable[[str], np.ndar
 
 
 def _from_files(source: Any, breaks: str | None, encoding: str | None) -> tuple[str, list[str]]:
-    paths = files.expand(source, lambda name: files.suffix_of(name) in (".txt", ".text", ".md"))
+    paths = files.expand(source, lambda name: files.suffix_of(name) in files.TEXT_SUFFIXES)
     texts, empty, size = [], [], 0
     too_large = "for text in memory. Tokenize it into shards, and stream those."
     for path in paths:
@@ -136,8 +135,7 @@ def _from_files(source: Any, breaks: str | None, encoding: str | None) -> tuple[
         empty += [] if whole.strip() else [files.shown(path)]
     if empty and texts:
         warn(f"{len(empty):,} of {len(paths):,} files hold no text, such as {empty[0]}.")
-    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-    return PurePath(files.shown(paths[0])).name + more, texts
+    return files.name_of(paths), texts
 
 
 def _from_table(

@@ -15,7 +15,7 @@ from tpukit.data.shards import key_ranges
 from tpukit.data.shards.fields import Fields
 from tpukit.data.shards.key_ranges import Key
 from tpukit.data.shards.sharded import DEFAULT_WINDOW_ROWS, Sharded
-from tpukit.data.shards.shards import ID, CapReached, Chunk, Reader, Shards, objects
+from tpukit.data.shards.shards import ID, NO_ROWS, CapReached, Chunk, Reader, Shards, objects
 from tpukit.errors import Error, check_count
 
 _KEY = "\0key"
@@ -238,7 +238,7 @@ class _Pages(Reader):
             with budget.lock:
                 budget.used -= limit - len(rows)
         if not rows:
-            return Chunk({ID: np.zeros(0, np.uint64)}, 0, None)
+            return Chunk(NO_ROWS, 0, None)
         batch = dict(
             zip([_KEY, *query.columns], map(objects, zip(*rows, strict=True)), strict=True)
         )

@@ -76,9 +76,8 @@ class Fields:
     def _images(self, values: np.ndarray, describe: Describe) -> np.ndarray:
         def decode(row: int) -> np.ndarray:
             content = values[row]
-            content = (
-                content.get("bytes") if isinstance(content, dict) else content
-            )  # Hugging Face.
+            if isinstance(content, dict):  # As Hugging Face stores an image.
+                content = content.get("bytes")
             try:
                 if not isinstance(content, bytes) or self.decoder is None:
                     raise BadFile("it is not the bytes of an image file")

@@ -14,7 +14,7 @@ from tpukit.data.batch import Batch, concatenate, rows_of
 from tpukit.data.shards.blob import Blob
 from tpukit.data.shards.fields import Fields, no_field
 from tpukit.data.shards.sharded import DEFAULT_WINDOW_ROWS, Sharded
-from tpukit.data.shards.shards import ID, Chunk, Files, Reader, ids_of
+from tpukit.data.shards.shards import ID, NO_ROWS, Chunk, Files, Reader, ids_of
 from tpukit.errors import Error
 
 _PLACE = "tpukit row number"
@@ -84,6 +84,7 @@ class _Parquet(Files):
         """The columns that the filter needs. An expression does not say, so each is tried."""
         if self._tested is None:
             empty = schema.empty_table()
+            # This raises for a filter that does not fit even with every column.
             ds.Scanner.from_batches(iter(()), schema=schema, filter=self.keep)
             self._tested = [
                 name for name in schema.names if not self._binds(empty.drop_columns(name))
@@ -122,8 +123,7 @@ class _Reader(Reader):
                         f"file ({error}). Copy or write it again."
                     ) from error
                 if self._piece is None:
-                    whole = concatenate(parts or [{ID: np.zeros(0, np.uint64)}])
-                    return Chunk(whole, size_bytes, None)
+                    return Chunk(concatenate(parts or [NO_ROWS]), size_bytes, None)
                 continue
             part, self._piece = self._piece[: most_rows - rows], self._piece[most_rows - rows :]
             parts.append(self._arrays(part))

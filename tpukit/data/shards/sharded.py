@@ -1,6 +1,7 @@
 """`Sharded`: a stream of shards that can be split, mapped, shuffled, shared out and resumed."""
 
-import itertools
+import hashlib
+import json
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ import numpy as np
 from tpukit.data.batch import Batch, concatenate, rows_of, scale_pixels, stack, take
 from tpukit.data.dataset import check_fraction, check_function, map_example
 from tpukit.data.iterated import recut
-from tpukit.data.labels import are_numbered
+from tpukit.data.labels import are_numbered, first_few
 from tpukit.data.order import permutation, scramble
 from tpukit.data.prefetch import prefetch
 from tpukit.data.shards.fields import Fields
-from tpukit.data.shards.shards import ID, Shards, digest
+from tpukit.data.shards.shards import ID, Shards
 from tpukit.data.shards.windows import SHARDS_AT_ONCE, WINDOW_BYTES, Window, Windows
 from tpukit.data.source import Learned, Report
 from tpukit.data.stream import Position, Share, Stream
@@ -105,8 +106,7 @@ class Sharded(Stream, Displayable):
         first = scale_pixels(self._first) if self._pixels else self._first
         rows = [(name, f"{value.dtype}{list(value.shape[1:])}") for name, value in first.items()]
         if self.classes:
-            shown = ", ".join(self.classes[:12]) + (", ..." if len(self.classes) > 12 else "")
-            rows.append((f"{len(self.classes):,} classes", shown))
+            rows.append((f"{len(self.classes):,} classes", first_few(self.classes)))
         count = format_count(len(self._own(self._shards)), "shard")
         return Card(f"{self.name}: a stream{f' of {count}' * self._shards.fixed}", tuple(rows))
 
@@ -130,7 +130,8 @@ class Sharded(Stream, Displayable):
 
     def _identity(self) -> str:
         parts = [self._shards.identity(), self._window_rows, self._chosen, self._cuts]
-        return f"{self.name} ({digest(parts)})"
+        digest = hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+        return f"{self.name} ({digest[:12]})"
 
     def _plan(self) -> Any:
         return self._shards.plan()
@@ -187,14 +188,15 @@ class Sharded(Stream, Displayable):
     def _own(self, shards: Shards) -> Sequence[int]:
         return range(len(shards)) if self._chosen is None else self._chosen
 
-    def _keep(self, ids: np.ndarray, host: int = 0, hosts: int = 1) -> np.ndarray | None:
-        """Which rows are this part's, and this host's where hosts share shards. None for all."""
+    def _keep(self, rows: Batch, host: int = 0, hosts: int = 1) -> Batch:
+        """The rows that are this part's, and this host's where hosts share shards."""
         if not self._cuts and hosts == 1:
-            return None
+            return rows
+        ids = rows[ID]
         kept = scramble(ids, 2**40) % np.uint64(hosts) == host
         for depth, (seed, fraction, second) in enumerate(self._cuts):
             kept &= (scramble(scramble(ids, depth), seed) / 2**64 < fraction) == second
-        return kept
+        return take(rows, kept)
 
     def _in_order(self, chunk_rows: int) -> Generator[Batch, None, None]:
         empty = True
@@ -202,8 +204,7 @@ class Sharded(Stream, Displayable):
             with closing(self._shards.open(shard, None)) as reader:
                 while True:
                     chunk = reader.read(chunk_rows, WINDOW_BYTES // SHARDS_AT_ONCE)
-                    kept = self._keep(chunk.rows[ID])
-                    if rows_of(rows := chunk.rows if kept is None else take(chunk.rows, kept)):
+                    if rows_of(rows := self._keep(chunk.rows)):
                         empty = False
                         yield rows
                     if chunk.cursor is None:
@@ -272,9 +273,7 @@ class Sharded(Stream, Displayable):
         names = [describe(row) for row in range(rows_of(batch))]
         examples = [_example(batch, row) for row in range(len(names))]
         for function in self._functions:
-            examples = list(
-                itertools.starmap(partial(map_example, function), zip(examples, names, strict=True))
-            )
+            examples = list(map(partial(map_example, function), examples, names))
         return stack(examples, names)
 
 

@@ -1,20 +1,17 @@
 """What a kind of storage must offer to be streamed: shards, each read on from a cursor."""
 
-import hashlib
-import json
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from tpukit.data import files
 from tpukit.data.batch import Batch
-from tpukit.data.loading import kind_of_file
 from tpukit.errors import Error, warn
 
 ID = "\0id"
 """The field with a uint64 for each row, the same whenever and however the row is read."""
+NO_ROWS: Batch = {ID: np.zeros(0, np.uint64)}
 PLACE_BITS = 44
 LARGEST_RECORD_BYTES = 2**30
 
@@ -80,13 +77,12 @@ class Files(Shards):
     def __init__(self, source: Any, kind: str) -> None:
         def is_shard(path: str) -> bool:
             notes = path.rsplit("/", 1)[-1].upper() in ("LICENSE", "README")
-            return not notes and kind_of_file(path) in (kind, None)
+            return not notes and files.kind_of_file(path) in (kind, None)
 
         self.paths = files.expand(source, is_shard)
         if len(self.paths) >= 2 ** (64 - PLACE_BITS):
             raise Error(f"{len(self.paths):,} shards are over the limit of 1,048,575. Merge some.")
-        more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
-        self.name = PurePath(files.shown(self.paths[0])).name + more
+        self.name = files.name_of(self.paths)
         self._empty: set[int] = set()
 
     def __len__(self) -> int:
@@ -103,7 +99,7 @@ class Files(Shards):
         if shard not in self._empty:
             self._empty.add(shard)
             warn(f"{files.shown(self.paths[shard])} is empty. Check that it was written in full.")
-        return Chunk({ID: np.zeros(0, np.uint64)}, 0, None)
+        return Chunk(NO_ROWS, 0, None)
 
 
 def ids_of(shard: int, places: Any) -> np.ndarray:
@@ -113,7 +109,3 @@ def ids_of(shard: int, places: Any) -> np.ndarray:
 def objects(values: Any) -> np.ndarray:
     """One element a value, where `np.array` would pad bytes and stack lists."""
     return np.fromiter(values, object, len(values))
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:12]

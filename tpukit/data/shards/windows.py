@@ -12,7 +12,7 @@ import numpy as np
 
 from tpukit.data.batch import Batch, concatenate, rows_of, take
 from tpukit.data.order import permutation
-from tpukit.data.shards.shards import ID, CapReached, Reader, Shards
+from tpukit.data.shards.shards import NO_ROWS, CapReached, Reader, Shards
 from tpukit.data.stream import Position
 
 SHARDS_AT_ONCE = 8
@@ -34,7 +34,7 @@ class Windows:
         self,
         shards: Shards,
         own: Sequence[int],
-        keep: Callable[[np.ndarray], np.ndarray | None],
+        keep: Callable[[Batch], Batch],
         window_rows: int,
         seed: int,
         host: int,
@@ -89,13 +89,9 @@ class Windows:
             else:
                 cursors.append((shard, chunk.cursor))
             read, size_bytes = read + rows_of(chunk.rows), size_bytes + chunk.size_bytes
-            kept = self._keep(chunk.rows[ID])
-            pieces += (
-                [chunk.rows if kept is None else take(chunk.rows, kept)]
-                if rows_of(chunk.rows)
-                else []
-            )
-        whole = concatenate(pieces or [{ID: np.zeros(0, np.uint64)}])
+            if rows_of(chunk.rows):
+                pieces.append(self._keep(chunk.rows))
+        whole = concatenate(pieces or [NO_ROWS])
         mixed = permutation(
             rows_of(whole), self._seed, 4, self._host, start["pass"], start["window"]
         )
