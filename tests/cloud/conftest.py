@@ -25,6 +25,8 @@ def surroundings(tmp_path, monkeypatch):
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "test-project")
     (tmp_path / "notebook").mkdir()
     monkeypatch.chdir(tmp_path / "notebook")
+    # A notebook's `__main__` has no file. With pytest's, `launch` would look for modules there.
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
     yield
     loopback.kill(loopback.processes_of(tmp_path))
 
@@ -77,7 +79,7 @@ def hosts(machines, tmp_path):
 
 def until(happened, seconds=200):
     deadline = time.monotonic() + seconds
-    pauses = pace.quickly_at_first("look")
+    pauses = pace.quickly_at_first()
     while not (value := happened()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(next(pauses))

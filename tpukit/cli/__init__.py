@@ -1,15 +1,13 @@
 """The `tpukit` command."""
 
 import argparse
-import importlib
 import json
-import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import tpukit
-from tpukit.cli import tutorials
+from tpukit.cli import preflight, tpu, tutorials
 from tpukit.errors import Error
 
 
@@ -29,10 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     lab.add_argument("--folder", type=Path, help="where to keep your copies of the tutorials")
 
-    for found in pkgutil.iter_modules(__path__):  # A larger command has a file of its own.
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        if hasattr(module, "add_command"):
-            module.add_command(commands)
+    preflight.add_command(commands)
+    tpu.add_command(commands)
 
     options, rest = parser.parse_known_args(arguments)
     if rest and options.command != "lab":

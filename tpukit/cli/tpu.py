@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tpukit import cloud
+from tpukit.cloud.options import check_host
 from tpukit.errors import Error
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _ssh(options: argparse.Namespace) -> int:
     if options.line is None and options.json:
         raise Error("--json is for the output of a --command. Give one.")
     hosts = _tpu(options).hosts
-    index = hosts._check_index(options.host or 0)
+    index = check_host(options.host or 0, len(hosts))
     if options.line is None:
         sys.stdout.flush()
         os.execvp("ssh", ["ssh", *hosts._ssh_options(index), "--", hosts.names[index]])
@@ -162,7 +163,7 @@ def _lab(options: argparse.Namespace) -> int:
     if options.stop:
         from tpukit.cloud.lab import stop_lab
 
-        stop_lab(hosts, hosts._check_index(options.host))
+        stop_lab(hosts, check_host(options.host, len(hosts)))
         return _show(options, "JupyterLab is not running.", {"running": False})
     lab = hosts.lab(host=options.host, port=options.port)
     _show(options, lab, {"running": True, "port": lab.port, "link_file": str(lab.link_file)})

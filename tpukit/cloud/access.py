@@ -1,6 +1,5 @@
 """Getting into a TPU's hosts: a key of tpukit's own, and the host keys that the API vouches for."""
 
-import os
 import re
 import subprocess
 import tempfile
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from tpukit.cloud.api import Api, Refusal
 from tpukit.cloud.hosts import Hosts
+from tpukit.cloud.ledger import write_whole
 from tpukit.cloud.pace import SECONDS
 from tpukit.cloud.status import Status
 from tpukit.errors import Error
@@ -82,9 +82,7 @@ def _options(node: dict[str, str], index: int, host_key: str | None) -> list[str
     alias = f"tpu.{node.get('id')}-{index}"
     known = cache_folder("ssh") / alias
     if host_key:
-        fresh = known.with_name(f"{alias}.{os.getpid()}")
-        fresh.write_text(f"{alias} ssh-ed25519 {host_key}\n")
-        fresh.replace(known)
+        write_whole(known, f"{alias} ssh-ed25519 {host_key}\n")
     settings = {
         "User": _USER,
         "IdentityFile": _quoted(key_file()),

@@ -116,6 +116,11 @@ def _is_loopback(url: str) -> bool:
         return False
 
 
+def short_name(path: str) -> str:
+    """Of a resource, without its project and zone."""
+    return path.rpartition("/")[2]
+
+
 def _plain(message: Any) -> Resource:
     from google.protobuf.json_format import MessageToDict
 
@@ -203,7 +208,7 @@ class Api:
         return self._change(f"delete_{_SINGULAR[kind]}", request)
 
     def switch(self, verb: str, zone: str, name: str) -> str:
-        """ "start" or "stop"."""
+        """The verb is "start" or "stop"."""
         return self._change(f"{verb}_node", {"name": self.path(zone, NODE, name)})
 
     def set_metadata(self, zone: str, name: str, metadata: dict[str, str]) -> str:

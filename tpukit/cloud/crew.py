@@ -27,7 +27,7 @@ class Crew:
     def follow(self) -> None:
         """Return with every host's result fetched, or raise why there is none."""
         next_check, silent_since = time.monotonic() + SECONDS["health"], None
-        for pause in quickly_at_first("look"):
+        for pause in quickly_at_first():
             views = self._look()
             conditions = set(self.state.conditions)
             if conditions == {"finished"} and self._collect():
@@ -88,7 +88,7 @@ class Crew:
 
     def _wait_for_exit(self, seconds: float) -> list[Seen]:
         """Until no process runs and all of their logs are here, or the time is up."""
-        deadline, pauses = time.monotonic() + seconds, quickly_at_first("look")
+        deadline, pauses = time.monotonic() + seconds, quickly_at_first()
         while True:
             views = self._look()
             heard = [seen for seen in views if not isinstance(seen, Error)]

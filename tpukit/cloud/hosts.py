@@ -4,17 +4,17 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpukit.cloud import parcels
-from tpukit.cloud.link import Link, Unreachable, closing_all, each, over_ssh
+from tpukit.cloud.link import Link, Unreachable, each, over_ssh
+from tpukit.cloud.options import check_host, check_ssh_options, is_list
 from tpukit.cloud.pace import SECONDS
 from tpukit.cloud.reports import Checkup, Output, Outputs
 from tpukit.cloud.requirements import Requirements, as_arguments
 from tpukit.cloud.station import Station, ending
 from tpukit.display import Card, Displayable, format_count
-from tpukit.errors import Error, check_count
+from tpukit.errors import Error
 
 if TYPE_CHECKING:
     from tpukit.cloud.lab import Lab
@@ -45,7 +45,7 @@ class Hosts(Displayable):
         ssh_options: Sequence[str] = (),
         addresses: Sequence[str] | None = None,
     ) -> None:
-        self.names: tuple[Any, ...] = tuple(names) if _is_list(names) else (names,)
+        self.names: tuple[Any, ...] = tuple(names) if is_list(names) else (names,)
         if not self.names:
             raise Error('There are no hosts. Name at least one, as in Hosts(["me@gpu-1"]).')
         self._addresses = None if addresses is None else list(addresses)
@@ -79,7 +79,7 @@ class Hosts(Displayable):
         """
         if isinstance(command, str):
             words = ["sh", "-c", command]
-        elif not _is_list(command) or not (words := [str(word) for word in command]):
+        elif not is_list(command) or not (words := [str(word) for word in command]):
             raise Error(f'{command!r} is not a command. Give one such as ["ls", "-l"].')
 
         def run(station: Station) -> Output:
@@ -134,7 +134,7 @@ class Hosts(Displayable):
         """Start JupyterLab on one host, or find it running, and tunnel it to a port here."""
         from tpukit.cloud.lab import open_lab
 
-        return open_lab(self, self._check_index(host), port)
+        return open_lab(self, check_host(host, len(self)), port)
 
     def card(self) -> Card:
         rows = tuple((f"Host {index}", name) for index, name in enumerate(self.names))
@@ -145,11 +145,6 @@ class Hosts(Displayable):
 
     def __repr__(self) -> str:
         return f"Hosts({list(self.names)!r})"
-
-    def _check_index(self, host: int) -> int:
-        if check_count("host", host, minimum=0) >= len(self):
-            raise Error(f"There is no host {host}. They are numbered from 0 to {len(self) - 1}.")
-        return int(host)
 
     def _only(self, index: int) -> "Hosts":
         one = Hosts(self.names[index], python=self._python, ssh_options=self._ssh_options(index))
@@ -163,8 +158,8 @@ class Hosts(Displayable):
         name, python = self.names[index], self._python or "python3"
         return Link(index, name, over_ssh(name, self._ssh_options(index), python, forward))
 
-    def _links(self) -> AbstractContextManager[list[Link]]:
-        return closing_all([self._link(index) for index in range(len(self))])
+    def _links(self) -> list[Link]:
+        return [self._link(index) for index in range(len(self))]
 
     def _reach(self, link: Link) -> Station:
         """A TPU is ready some time before its hosts accept a key."""
@@ -180,9 +175,13 @@ class Hosts(Displayable):
 
     def _on_each(self, action: Callable[[Station], T]) -> list[T]:
         """No host acts unless all can be reached."""
-        with self._links() as links:
+        links = self._links()
+        try:
             stations = each(links, self._reach)
             return each(links, lambda link: action(stations[link.index]))
+        finally:
+            for link in links:
+                link.close()
 
     def _plain(self) -> dict[str, Any]:
         return {
@@ -191,13 +190,3 @@ class Hosts(Displayable):
             "ssh_options": self._options,
             "addresses": self._addresses,
         }
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
-
-
-def check_ssh_options(options: Any) -> list[str]:
-    if not _is_list(options):
-        raise Error(f'ssh_options={options!r} must be a list of arguments, as in ["-p", "2222"].')
-    return [str(option) for option in options]

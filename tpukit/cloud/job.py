@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from tpukit import display
 from tpukit.cloud import ledger
-from tpukit.cloud.order import check_amount
+from tpukit.cloud.options import check_amount, check_host
 from tpukit.cloud.pace import quickly_at_first
 from tpukit.display import Card, Displayable, Problem, format_count, format_seconds
-from tpukit.errors import Error, Preempted, check_count, warn
+from tpukit.errors import Error, Preempted, warn
 
 if TYPE_CHECKING:
     from tpukit.training.progress import Progress
@@ -61,10 +61,7 @@ class Job(Displayable):
 
     def log(self, host: int = 0) -> str:
         """All that one host has printed so far, over all restarts."""
-        hosts = max(1, len(self._entry.state().hosts))
-        if check_count("host", host, minimum=0) >= hosts:
-            raise Error(f"There is no host {host}. They are numbered from 0 to {hosts - 1}.")
-        return self._read_log(host)
+        return self._read_log(check_host(host, max(1, len(self._entry.state().hosts))))
 
     def wait(self, *, timeout_seconds: float | None = None) -> "Job":
         """Show the job until it is over, however it ends. An interrupt leaves it running."""
@@ -159,7 +156,7 @@ class Job(Displayable):
         deadline = None if seconds is None else time.monotonic() + seconds
         again = f"Follow or stop it with tk.cloud.Job({self.name!r})."
         try:
-            for pause in quickly_at_first("look"):
+            for pause in quickly_at_first():
                 if (status := self.status) in ledger.ENDINGS:
                     return
                 if deadline is not None and time.monotonic() >= deadline:

@@ -7,17 +7,18 @@ import secrets
 import socket
 import time
 import webbrowser
+from contextlib import closing
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tpukit.cloud.link import Link, Unreachable, closing_all
+from tpukit.cloud.link import Link, Unreachable
 from tpukit.cloud.pace import SECONDS, quickly_at_first
 from tpukit.cloud.station import Station, ending
 from tpukit.display import Card, Displayable, Problem
 from tpukit.errors import Error, check_count
 from tpukit.folders import cache_folder
-from tpukit.runtime import host as this
+from tpukit.runtime.host import this_host
 from tpukit.runtime.platforms import find_platform
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Lab(Displayable):
             ("In Colab", 'Open the menu beside Connect, choose "Connect to a local runtime", '
              "and paste that link."),
         )  # fmt: skip
-        if find_platform(this.this_host(), has_tpu=False).startswith(("colab", "kaggle")):
+        if find_platform(this_host(), has_tpu=False).startswith(("colab", "kaggle")):
             message = "This tunnel ends on the hosted runtime, which your browser cannot reach."
             fix = "Open it from your own computer, as with: tpukit tpu lab NAME --zone ZONE"
             return Card(title, rows, (Problem("hosted-tunnel", "warning", message, fix),))
@@ -123,9 +124,9 @@ def _close_all() -> None:
 def open_lab(hosts: "Hosts", index: int, port: int | None) -> Lab:
     if port is not None and check_count("port", port) > 65535:
         raise Error(f"port={port} must be at most 65535.")
-    with closing_all([hosts._link(index)]) as (link,):
+    with closing(hosts._link(index)) as link:
         station = hosts._reach(link)
-        folder = f"{station.state}/lab-{index}"
+        folder = _folder_on(station)
         if not (seen := link.call("look", folder=folder))["running"]:
             _start(station, folder)
             seen = link.call("look", folder=folder)
@@ -147,13 +148,17 @@ def open_lab(hosts: "Hosts", index: int, port: int | None) -> Lab:
 
 
 def stop_lab(hosts: "Hosts", index: int) -> None:
-    with closing_all([hosts._link(index)]) as (link,):
-        _stop(link, f"{hosts._reach(link).state}/lab-{index}")
+    with closing(hosts._link(index)) as link:
+        _stop(link, _folder_on(hosts._reach(link)))
+
+
+def _folder_on(station: Station) -> str:
+    return f"{station.state}/lab-{station.link.index}"
 
 
 def _stop(link: Link, folder: str) -> None:
     link.call("stop", folder=folder, seconds=SECONDS["save"])
-    pauses = quickly_at_first("look")
+    pauses = quickly_at_first()
     while link.call("look", folder=folder)["running"]:
         time.sleep(next(pauses))
 
@@ -166,15 +171,12 @@ def _start(station: Station, folder: str) -> None:
     token = secrets.token_hex(24)
     settings: dict[str, Any] = _SETTINGS | {"port": port}
     options = [f"--ServerApp.{name}={value}" for name, value in settings.items()]
-    command = [station.python, "-m", "jupyterlab", *options]
-    station.link.call(
-        "start",
-        folder=folder,
+    station.start(
+        folder,
+        [station.python, "-m", "jupyterlab", *options],
         record={"port": port, "token": token},
-        keeper=station.keeper,
-        orders={"command": command, "folder": station.work, "secrets": [token]},
         variables={"JUPYTER_TOKEN": token},
-        paths=station.paths,
+        secrets=[token],
     )
 
 
@@ -192,7 +194,7 @@ def _free_port(wanted: int | None) -> int:
 
 def _wait_until_it_answers(lab: Lab) -> None:
     deadline = time.monotonic() + SECONDS["answer"]
-    for pause in quickly_at_first("look"):
+    for pause in quickly_at_first():
         seen = lab._link.call("look", folder=lab._folder, offset=0)
         if not seen["running"]:
             raise Error(f"JupyterLab ended on {lab._link.name}:\n{ending(seen['log'])}")

@@ -16,8 +16,8 @@ from typing import Any
 from tpukit.cloud import ledger, parcels, pickling
 from tpukit.cloud.hosts import Hosts
 from tpukit.cloud.job import Job
-from tpukit.cloud.link import each
-from tpukit.cloud.order import check_amount, format_price
+from tpukit.cloud.options import check_amount
+from tpukit.cloud.order import format_price
 from tpukit.cloud.pace import SECONDS
 from tpukit.cloud.reports import say
 from tpukit.cloud.requirements import Requirements, as_arguments
@@ -229,18 +229,17 @@ def _earlier(name: str, fingerprint: str, limits: dict[str, Any], rerun: bool) -
 def _check_ready(on: Any, restarts: int | None, max_usd: float | None, copied: Any) -> None:
     """Refuse in this cell what the babysitter would only find later."""
     if isinstance(on, Hosts):
-        with on._links() as links:
-            each(links, on._reach)
+        on._on_each(lambda station: None)  # Only to reach them all.
     elif not isinstance(on, TPU):
         if outside := [path for name, path in copied.items() if Path(name).absolute() != path]:
             warn(f"A rehearsal runs in this folder and copies nothing, so not {outside[0]}.")
     elif restarts is None:
-        if on.status().state == "absent":
+        if (state := on.status().state) == "absent":
             raise Error(
                 f"{on.name} does not exist. Call tpu.create() first, or launch with restarts=, "
                 "which creates it and deletes it at the end."
             )
-        if on.status().state not in CHANGING:
+        if state not in CHANGING:
             on._ready(0)
     elif (status := on.status()).state == "absent":
         order = on._order

@@ -120,12 +120,12 @@ class Entry:
 
     def _start_babysitter(self, lock: int) -> None:
         log = self.folder / "babysitter.log"
-        if (revivals := self._revivals) > _MOST_REVIVALS:
+        if self._revivals > _MOST_REVIVALS:
             raise Error(
                 f"The babysitter of {self.name!r} keeps ending, and the job's hosts may still be "
                 f"running. See {log}."
             )
-        self._revivals = revivals + 1
+        self._revivals += 1
         here = self.spec["folder"]
         with log.open("ab") as output:
             subprocess.run(
@@ -145,7 +145,7 @@ class Entry:
     def stop(self) -> None:
         """Ask it to end, and wait until it has cleaned up."""
         self.request_stop()
-        for pause in quickly_at_first("look"):
+        for pause in quickly_at_first():
             if self.attended().status in ENDINGS:
                 return
             time.sleep(pause)

@@ -7,9 +7,9 @@ import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -165,15 +165,6 @@ class Link:
             with suppress(OSError), process:
                 process.kill()
         self._open_files.close()
-
-
-@contextmanager
-def closing_all(links: list[Link]) -> Iterator[list[Link]]:
-    try:
-        yield links
-    finally:
-        for link in links:
-            link.close()
 
 
 def attempt_each(links: Sequence[Link], action: Callable[[Link], T]) -> list[T | Error]:

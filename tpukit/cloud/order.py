@@ -1,11 +1,10 @@
 """What a TPU is to be: its checked options, its price, and the request that makes it."""
 
-import math
-import numbers
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tpukit.cloud.options import check_amount, check_project
 from tpukit.display import Card, Displayable, Problem, format_count
 from tpukit.errors import Error
 from tpukit.hardware import Slice, find_slice, prices
@@ -20,25 +19,6 @@ _RUNTIME_VERSIONS = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
-
-
-def check_amount(name: str, value: Any, *, zero: bool = False) -> None:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if value is not None and not (is_number and 0 <= value < math.inf and (value or zero)):
-        raise Error(f"{name}={value!r} must be a number, {'0 or more' if zero else 'above 0'}.")
-
-
-def check_zones(zone: Any) -> tuple[str, ...]:
-    zones = tuple(zone) if isinstance(zone, list | tuple) else (zone,)
-    for each in zones or (zone,):
-        if not isinstance(each, str) or not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", each):
-            raise Error(f'{each!r} is not a zone. Name one such as "us-central1-a", or a list.')
-    return tuple(dict.fromkeys(zones))
-
-
-def check_project(project: Any) -> None:
-    if project is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.:-]*", str(project)):
-        raise Error(f"project={project!r} is not a project's id. See: gcloud projects list")
 
 
 def known_slice(type: str | None) -> Slice | None:

@@ -24,8 +24,8 @@ def pauses(first: str, longest: str) -> Iterator[float]:
         pause = min(2 * pause, SECONDS[longest])
 
 
-def quickly_at_first(longest: str) -> Iterator[float]:
+def quickly_at_first() -> Iterator[float]:
     """Pauses that notice a short job at once, and cost little in a long one."""
     pause = 0.03
     while True:
-        yield (pause := min(1.25 * pause, SECONDS[longest]))
+        yield (pause := min(1.25 * pause, SECONDS["look"]))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpukit.cloud.api import NODE, QUEUED, Api, Refusal
+from tpukit.cloud.api import NODE, QUEUED, Api, Refusal, short_name
 from tpukit.cloud.order import Order
 from tpukit.cloud.pace import SECONDS, pauses
 from tpukit.cloud.status import CHANGING, DEAD, Status, delete_line, look_up, queue_failure
@@ -136,7 +136,7 @@ class Provisioner:
         """Delete the node and its queued resource, and see that both have gone."""
         others = (status.queue or {}).get("tpu", {}).get("node_spec", [])
         shared = len(others) > 1 or any("multislice_params" in spec for spec in others)
-        queue = status.queue["name"].rpartition("/")[2] if status.queue else status.name
+        queue = short_name(status.queue["name"]) if status.queue else status.name
         if shared and queue != status.name:
             raise Error(
                 f"{status.name} is one of several nodes of the queued resource {queue}. "
@@ -160,7 +160,7 @@ class Provisioner:
         if status.state == "deleting":
             return
         kind, resource = (QUEUED, status.queue) if status.queue else (NODE, status.node)
-        name = (resource or {})["name"].rpartition("/")[2]
+        name = short_name((resource or {})["name"])
         try:
             self.api.finish(self.api.delete(status.zone, kind, name), deadline)
         except Refusal as refusal:

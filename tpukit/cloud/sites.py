@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from tpukit.cloud.api import Refusal
 from tpukit.cloud.hosts import Hosts
@@ -33,7 +32,7 @@ class Site:
 
     def links(self) -> list[Link]:
         self.hosts = self._find_hosts()
-        return [self.hosts._link(index) for index in range(len(self.hosts))]
+        return self.hosts._links()
 
     def _find_hosts(self) -> Hosts:
         hosts = Hosts(**self.entry.spec["on"]["hosts"])
@@ -72,7 +71,7 @@ class Rehearsal(Site):
         return Station(link, state, work, "127.0.0.1", sys.executable, False, library)
 
 
-class Slice(Site):
+class TpuSite(Site):
     """With `restarts=`, the job makes the TPU when it is missing, and deletes what it made."""
 
     def __init__(self, entry: Entry, state: State, say: Callable[[str], None]) -> None:
@@ -153,6 +152,6 @@ class Slice(Site):
 
 
 def site_of(entry: Entry, state: State, say: Callable[[str], None]) -> Site:
-    kinds: dict[str, Any] = {"local": Rehearsal, "hosts": Site, "tpu": Slice}
+    kinds: dict[str, type[Site]] = {"local": Rehearsal, "hosts": Site, "tpu": TpuSite}
     (kind,) = entry.spec["on"]
     return kinds[kind](entry, state, say)

@@ -28,7 +28,7 @@ def secrets_among(variables: dict[str, str]) -> list[str]:
 def start(crew: Crew, variables: dict[str, str]) -> None:
     entry, state, site, links = crew.entry, crew.state, crew.site, crew.links
     stations = each(links, site.reach)
-    folders = [f"{each.state}/jobs/{entry.name}/{each.link.index}" for each in stations]
+    folders = [f"{station.state}/jobs/{entry.name}/{station.link.index}" for station in stations]
     views = each(links, lambda link: link.call("look", folder=folders[link.index]))
     for link, seen in zip(links, views, strict=True):
         if seen["running"] and seen["record"]["fingerprint"] != entry.spec["fingerprint"]:
@@ -53,19 +53,13 @@ def start(crew: Crew, variables: dict[str, str]) -> None:
     def begin(link: Link) -> None:
         station, folder = stations[link.index], folders[link.index]
         own = {"TPUKIT_PROGRESS_FILE": f"{folder}/progress.json"} | cluster[link.index]
-        link.call(
-            "start",
-            body=entry.folder / "call.tar",
-            folder=folder,
+        station.start(
+            folder,
+            [station.python, "-P", "-u", "-c", _WORK, folder],
             record=record,
-            keeper=station.keeper,
-            orders={
-                "command": [station.python, "-P", "-u", "-c", _WORK, folder],
-                "folder": station.work,
-                "secrets": secrets_among(variables),
-            },
             variables=variables | own | {"TPUKIT_RESTARTS": str(state.restarts)},
-            paths=station.paths,
+            secrets=secrets_among(variables),
+            body=entry.folder / "call.tar",
         )
 
     crew.ended = False

@@ -20,6 +20,7 @@ _DESCRIBE = (
     "import sys, json, importlib.util as u; print(json.dumps([sys.executable, "
     "'%d.%d' % sys.version_info[:2], [m for m in sys.argv[1:] if not u.find_spec(m)]]))"
 )
+_DOCTOR = "import json, tpukit; print(json.dumps(tpukit.detect().to_dict()))"
 
 
 @dataclass
@@ -50,13 +51,30 @@ class Station:
         folder = {"PATH": self.python.rpartition("/")[0]} if "/" in self.python else {}
         return folder | ({"PYTHONPATH": self.library} if self.library else {})
 
-    @property
-    def keeper(self) -> str:
-        return f"{self.library}/tpukit/cloud/keeper.py"
-
     def run(self, command: list[str], **options: Any) -> dict[str, Any]:
-        return self.link.call(
-            "run", command=command, folder=self.work, paths=self.paths, patient=True, **options
+        options.setdefault("paths", self.paths)
+        return self.link.call("run", command=command, folder=self.work, patient=True, **options)
+
+    def start(
+        self,
+        folder: str,
+        command: list[str],
+        *,
+        record: dict[str, Any],
+        variables: dict[str, str],
+        secrets: list[str],
+        body: Path | None = None,
+    ) -> None:
+        """Start a detached process, whose keeper writes to `folder`. See `agent.start`."""
+        self.link.call(
+            "start",
+            body=body,
+            folder=folder,
+            record=record,
+            keeper=f"{self.library}/tpukit/cloud/keeper.py",
+            orders={"command": command, "folder": self.work, "secrets": secrets},
+            variables=variables,
+            paths=self.paths,
         )
 
     def send_tpukit(self) -> None:
@@ -64,6 +82,7 @@ class Station:
         parcel = parcels.python_files(PACKAGE)
         self.library = f"{self.state}/tpukit-{parcels.digest(parcel)[:16]}"
         if not self.link.call("exists", path=f"{self.library}/complete"):
+            # Any file will do for the mark, which is unpacked last.
             with parcels.packed(parcel | {"complete": PACKAGE / "__main__.py"}) as archive:
                 self.link.call("unpack", folder=self.library, body=archive)
 
@@ -101,15 +120,9 @@ class Station:
         self._must("install uv (install it or pip there, or give python=)", fetch, paths={})
         return own
 
-    def _must(self, purpose: str, command: list[str], paths: Any = None) -> None:
-        done = self.link.call(
-            "run",
-            command=command,
-            folder=self.work,
-            paths=self.paths if paths is None else paths,
-            lock=f"{self.state}/installing",  # Hosts may share their home.
-            patient=True,
-        )
+    def _must(self, purpose: str, command: list[str], **options: Any) -> None:
+        lock = f"{self.state}/installing"  # Hosts may share their home.
+        done = self.run(command, lock=lock, **options)
         if done["status"]:
             raise Error(f"{self.link} could not {purpose}:\n{ending(done['stderr'])}")
 
@@ -129,9 +142,6 @@ class Station:
                 f"3.11 or newer, with tpukit's dependencies:\n{ending(done['stderr'], 3)}"
             )
         return json.loads(done["stdout"].splitlines()[-1])
-
-
-_DOCTOR = "import json, tpukit; print(json.dumps(tpukit.detect().to_dict()))"
 
 
 def ending(text: str, lines: int = 20) -> str:

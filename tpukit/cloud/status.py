@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any
 
-from tpukit.cloud.api import NODE, QUEUED, Api, Refusal, Resource, failure
+from tpukit.cloud.api import NODE, QUEUED, Api, Refusal, Resource, failure, short_name
 from tpukit.cloud.order import OWNER_LABEL, format_price, known_slice, list_price
 from tpukit.display import Card, Displayable, Problem, format_count, format_seconds
 
@@ -47,7 +47,7 @@ class Status(Displayable):
     def of(cls, name: str, zone: str, node: Resource | None, queue: Resource | None) -> "Status":
         if node is None and queue is None:
             return cls(name, zone, "absent")
-        described = node or _first_spec(queue).get("node", {})
+        described = _described(node, queue)
         type, scheduling = described.get("accelerator_type"), described.get("scheduling_config", {})
         spot = "spot" in (queue or {}) or bool(scheduling.keys() & {"spot", "preemptible"})
         reserved = "guaranteed" in (queue or {}) or "reserved" in scheduling
@@ -69,8 +69,7 @@ class Status(Displayable):
 
     @property
     def owner(self) -> str | None:
-        described = self.node or _first_spec(self.queue).get("node", {})
-        return described.get("labels", {}).get(OWNER_LABEL)
+        return _described(self.node, self.queue).get("labels", {}).get(OWNER_LABEL)
 
     @property
     def cost_usd(self) -> float | None:
@@ -111,8 +110,9 @@ def delete_line(name: str, zones: Iterable[str], project: str | None) -> str:
     return f"Delete it with: tpukit tpu delete {name} {places} --project {project}"
 
 
-def _first_spec(queue: Resource | None) -> Resource:
-    return (queue or {}).get("tpu", {}).get("node_spec", [{}])[0]
+def _described(node: Resource | None, queue: Resource | None) -> Resource:
+    """The node, or the one that the queued resource asks for."""
+    return node or (queue or {}).get("tpu", {}).get("node_spec", [{}])[0].get("node", {})
 
 
 def queue_failure(queue: Resource | None) -> Refusal:
@@ -136,15 +136,11 @@ def _state(node: Resource | None, queue: Resource | None) -> tuple[str, str]:
     return "failed" if state == "terminated" else state, detail
 
 
-def _last(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
 def look_up(api: Api, name: str, zone: str) -> Status:
     node = api.get(zone, NODE, name)
     queue = None
     if node is None or node.get("queued_resource"):
-        queue = api.get(zone, QUEUED, _last((node or {}).get("queued_resource", name)))
+        queue = api.get(zone, QUEUED, short_name((node or {}).get("queued_resource", name)))
     return Status.of(name, zone, node, queue)
 
 
@@ -184,10 +180,10 @@ def list_all(api: Api, zones: tuple[str, ...] | None) -> Listing:
             (nodes, short), (queues, shorter) = api.all(zone, NODE), api.all(zone, QUEUED)
         except Refusal as refusal:
             return [], refusal
-        by_name = {_last(queue["name"]): queue for queue in queues}
-        held = [_last(node.get("queued_resource", "")) for node in nodes]
+        by_name = {short_name(queue["name"]): queue for queue in queues}
+        held = [short_name(node.get("queued_resource", "")) for node in nodes]
         found = [
-            Status.of(_last(node["name"]), zone, node, by_name.get(queue))
+            Status.of(short_name(node["name"]), zone, node, by_name.get(queue))
             for node, queue in zip(nodes, held, strict=True)
         ]
         found += [Status.of(name, zone, None, by_name[name]) for name in by_name.keys() - {*held}]

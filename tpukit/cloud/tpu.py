@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tpukit.cloud import access, ledger
 from tpukit.cloud.api import Api
-from tpukit.cloud.hosts import Hosts, check_ssh_options
-from tpukit.cloud.order import Order, check_amount, check_project, check_zones, format_price
+from tpukit.cloud.hosts import Hosts
+from tpukit.cloud.options import check_amount, check_project, check_ssh_options, check_zones
+from tpukit.cloud.order import Order, format_price
 from tpukit.cloud.provisioning import Provisioner
 from tpukit.cloud.reports import say
 from tpukit.cloud.status import CHANGING, Listing, Status, delete_line, list_all, look_up

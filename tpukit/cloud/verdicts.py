@@ -37,7 +37,7 @@ class Verdict:
 
 
 def condition(seen: Seen, attempt: str | None) -> str:
-    """ "running", "finished", "stopped", "unreachable", or one of `TROUBLES`."""
+    """One of "running", "finished", "stopped", "unreachable" and `TROUBLES`."""
     if isinstance(seen, Error):
         return "unreachable"
     if seen["record"] is None or seen["record"]["attempt"] != attempt:
