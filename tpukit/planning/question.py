@@ -19,7 +19,7 @@ from tpukit.planning.sources import source_of_error
 from tpukit.runtime import Runtime
 from tpukit.runtime.cluster import Cluster
 from tpukit.runtime.connection import connected
-from tpukit.runtime.jax_runtime import _axis_sizes
+from tpukit.runtime.jax_runtime import axis_sizes
 from tpukit.tasks import adapters
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Recipe
@@ -85,7 +85,7 @@ class Question:
     @property
     def axes(self) -> dict[str, int]:
         asked = connected_axes() if self.mesh is None else self.mesh
-        axes = _axis_sizes(asked, self.target.devices)
+        axes = axis_sizes(asked, self.target.devices)
         if self.samples is not None and "data" not in axes:
             raise Error(f'mesh={dict(asked)} needs an axis named "data", to divide batches along.')
         return axes

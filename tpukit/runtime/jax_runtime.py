@@ -186,7 +186,7 @@ def make_mesh(devices: Sequence[Any], axes: Mapping[str, int] | Any | None) -> A
         if set(grid.flat) != set(devices):
             raise Error(f"The mesh has {grid.size} of the {len(devices)} devices. Give it all.")
     else:
-        sizes = _axis_sizes({"data": -1} if axes is None else axes, len(devices))
+        sizes = axis_sizes({"data": -1} if axes is None else axes, len(devices))
         names, shape = tuple(sizes), tuple(sizes.values())
         one_slice = len({getattr(device, "slice_index", 0) for device in devices}) == 1
         if one_slice and len(shape) > 1:  # Puts neighbours on the fast links.
@@ -201,7 +201,7 @@ def make_mesh(devices: Sequence[Any], axes: Mapping[str, int] | Any | None) -> A
     return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
 
 
-def _axis_sizes(axes: Any, total: int) -> dict[str, int]:
+def axis_sizes(axes: Any, total: int) -> dict[str, int]:
     example = 'as in mesh={"data": -1, "model": 2}, where -1 takes what is left.'
     if not isinstance(axes, Mapping) or not all(
         isinstance(size, int) and (size > 0 or size == -1) for size in axes.values()

@@ -1,4 +1,4 @@
-"""Google Cloud's metadata server. Callers ask only on a machine that has a TPU chip."""
+"""Google Cloud's metadata server. Callers ask only with a TPU, or a GPU on Google Cloud."""
 
 import http.client
 

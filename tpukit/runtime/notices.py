@@ -9,6 +9,7 @@ from typing import Any
 
 from tpukit.runtime.host import this_host
 from tpukit.runtime.metadata import read_metadata
+from tpukit.runtime.platforms import ON_GOOGLE_CLOUD
 from tpukit.runtime.records import Environment
 
 POLL_SECONDS = 2.0
@@ -24,7 +25,7 @@ _previous: list[Any] = []
 
 def has_metadata_server(found: Environment) -> bool:
     """Only a Google Cloud machine with an accelerator is asked."""
-    return found.accelerator != "cpu" and found.platform in ("tpu-vm", "gke", "compute-engine")
+    return found.accelerator != "cpu" and found.platform in ON_GOOGLE_CLOUD
 
 
 def is_preemptible(found: Environment) -> bool:

@@ -9,6 +9,7 @@ from tpukit.display import Problem
 from tpukit.runtime.host import Host
 
 _TENSORFLOWS = ("tensorflow", "tensorflow-tpu", "tensorflow-cpu", "tf-nightly")
+_LIBTPUS = ("libtpu", "libtpu-nightly")
 _CUDA_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 
 
@@ -16,7 +17,7 @@ def find_versions(host: Host) -> dict[str, str]:
     found = {name: host.version(name) for name in ("tpukit", "jax", "flax", "optax", "keras")}
     found["tensorflow"] = host.version(*_TENSORFLOWS)
     found |= {name: host.version(name) for name in ("torch", "torch_xla")}
-    found["libtpu"] = host.version("libtpu", "libtpu-nightly")
+    found["libtpu"] = host.version(*_LIBTPUS)
     versions = {name: version for name, version in found.items() if version}
     return {"python": platform.python_version()} | versions
 
@@ -40,7 +41,7 @@ def plugin_problems(host: Host, accelerator: str) -> list[Problem]:
         return [Problem("jax-platforms", "error", message, fix, "jax")]
 
     if accelerator == "tpu":
-        plugin, version = "libtpu", host.version("libtpu", "libtpu-nightly")
+        plugin, version = "libtpu", host.version(*_LIBTPUS)
         present = bool(version or host.variable("TPU_LIBRARY_PATH"))
     else:
         plugin, version = "its CUDA plugin", host.version(*_CUDA_PLUGINS)

@@ -17,6 +17,7 @@ TITLES = {
     "compute-engine": "Compute Engine",
     "local": "this machine",
 }
+ON_GOOGLE_CLOUD = ("tpu-vm", "gke", "compute-engine")
 _SLURM_STEP = (
     "SLURM_JOB_ID",
     "SLURM_STEP_NODELIST",

@@ -97,11 +97,6 @@ class Runtime(Environment):
         name = {"cpu": "CPU", "tpu": f"TPU {self.chip}"}.get(self.accelerator, str(self.chip))
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
 
-    @property
-    def _strategy_name(self) -> str:
-        # The class of the former has another name than the one that it is known by.
-        return "MultiWorkerMirroredStrategy" if self.hosts > 1 else type(self.strategy).__name__
-
     def to_dict(self) -> dict[str, Any]:
         plain = Environment(**{name: getattr(self, name) for name in Environment.__annotations__})
         return plain.to_dict() | {"framework": self.framework, "devices": len(self.devices)}
@@ -116,7 +111,9 @@ class Runtime(Environment):
         elif self.framework == "torch":
             started = f"PyTorch on {devices}"
         elif len(self.devices) > 1:
-            started = f"TensorFlow on {devices}, {self._strategy_name}"
+            # TensorFlow's class for several hosts has another name than its public one.
+            kind = "MultiWorkerMirroredStrategy" if self.hosts > 1 else type(self.strategy).__name__
+            started = f"TensorFlow on {devices}, {kind}"
         else:
             started = f"TensorFlow on {devices}"
         return Card(f"Connected: {base.title}", (("Running", started), *base.rows), base.problems)

@@ -13,6 +13,7 @@ from tpukit.hardware import find_chip
 from tpukit.hardware.prices import ON_DEMAND_USD_PER_CHIP_HOUR
 from tpukit.runtime.gpu import gpu_usage
 from tpukit.runtime.host import within
+from tpukit.runtime.platforms import ON_GOOGLE_CLOUD
 from tpukit.runtime.records import Environment, Runtime
 
 _TPU_METRICS_SECONDS = 0.5
@@ -120,5 +121,5 @@ def usd_per_hour(found: Environment) -> float | None:
             raise Error(f"TPUKIT_USD_PER_HOUR={chosen!r} must be a plain number, such as 1.20.")
         return price
     each = ON_DEMAND_USD_PER_CHIP_HOUR.get(found.chip or "")
-    billed = found.platform in ("tpu-vm", "gke", "compute-engine")
+    billed = found.platform in ON_GOOGLE_CLOUD
     return each * found.chips * found.hosts if each and billed else None

@@ -46,9 +46,10 @@ def numbers(store: Store) -> list[int]:
 def read(store: Store, number: int) -> Record | None:
     """None if a kill tore it, or it is gone."""
     for _ in range(3):  # It may be in the middle of being written.
-        stored = store.read(_name(number))
-        if stored is None or (record := unseal(stored)):
-            return None if stored is None else record
+        if (stored := store.read(_name(number))) is None:
+            return None
+        if record := unseal(stored):
+            return record
         time.sleep(0.1)
     return None
 
