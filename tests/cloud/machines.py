@@ -13,13 +13,14 @@ import psutil
 
 SSHD = shutil.which("sshd", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"]))
 MISSING = None if SSHD and shutil.which("ssh") else "needs OpenSSH's ssh and sshd"
-# What keeps the suite's processes on loopback, and their compiled programs in its cache.
+# What keeps the suite's processes on loopback, and their compiling quick.
 _PASSED_ON = (
     "TPU_SKIP_MDS_QUERY",
     "GCE_METADATA_HOST",
     "GCE_METADATA_IP",
     "TPUKIT_CACHE",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS",
+    "XLA_FLAGS",
 )
 
 
