@@ -15,7 +15,7 @@ from flax import nnx
 from PIL import Image
 
 import tpukit as tk
-from tests.support import blobs, on_eight, steps_of, values
+from tests.support import blobs, on_eight, python, steps_of, values
 from tpukit.data.order import EndlessOrder
 
 
@@ -160,3 +160,27 @@ def test_images_become_one_bounded_picture_that_a_stored_run_keeps(tmp_path):
     step, pixels = shown(tk.Run.open(tmp_path))
     assert (step, pixels[0, [0, 1, 3, 4], 0].tolist()) == (1, [0, 255, 128, 255])
     assert "image/png" in run._repr_mimebundle_()[0]
+
+
+@pytest.mark.slow
+def test_a_loop_far_ahead_of_simulated_devices_does_not_starve_their_collectives():
+    printed = python("""
+        import os, jax, jax.numpy as jnp, numpy as np, tpukit as tk
+
+        tk.connect("cpu", devices=8)
+
+        @jax.jit
+        def step(weights, x):
+            for _ in range(2):
+                loss = lambda w: jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]).mean()
+                weights = [w - 0.1 * g for w, g in zip(weights, jax.grad(loss)(weights))]
+            return weights
+
+        weights = [jnp.ones((64, 256)), jnp.ones((256, 256))]
+        with tk.Run() as run:
+            for batch in run.batches(np.ones((64, 64), np.float32), batch_size=64, steps=150):
+                weights = step(weights, batch["x"])
+        jax.block_until_ready(weights)
+        print(run.step, os.environ.get("PJRT_NPROC"))
+    """)
+    assert printed.split() == ["150", "None"]

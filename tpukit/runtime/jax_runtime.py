@@ -4,7 +4,8 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -141,7 +142,8 @@ def _devices(host: Host, found: Environment, seconds: float) -> list[Any]:
     title = found.accelerator.upper()
     was_started = _started()
     try:
-        devices: list[Any] = within(seconds, jax.devices)
+        with _enough_threads(found):
+            devices: list[Any] = within(seconds, jax.devices)
     except TimeoutError:
         raise Error(
             f"JAX did not start on the {title} in {seconds:g} s. If this is one host of a pod, "
@@ -159,6 +161,24 @@ def _devices(host: Host, found: Environment, seconds: float) -> list[Any]:
         f"This machine has a {title}, but JAX is running on the CPU. {fix}\n"
         'To train on the CPU anyway, call tk.connect("cpu").'
     )
+
+
+@contextmanager
+def _enough_threads(found: Environment) -> Iterator[None]:
+    """Two for each simulated device, in the pool that XLA makes when it starts.
+
+    A collective holds one thread of each device. In JAX 0.10 a full queue of steps holds another,
+    and with no thread left the collective times out, which aborts the process.
+    """
+    devices = sys.modules["jax"].config.jax_num_cpu_devices
+    too_few = found.accelerator == "cpu" and devices > 1 and found.cpu_cores < 2 * devices
+    if raised := too_few and "PJRT_NPROC" not in os.environ:
+        os.environ["PJRT_NPROC"] = str(2 * devices)
+    try:
+        yield
+    finally:
+        if raised:
+            del os.environ["PJRT_NPROC"]  # A child process may have other devices.
 
 
 def _take(devices: list[Any], found: Environment, count: int | None) -> tuple[Any, ...]:
