@@ -112,3 +112,20 @@ def format_number(value: float | None) -> str:
 
 def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_duration(seconds: float | None) -> str:
+    """As `format_seconds`, down to the microseconds that an op may take."""
+    if seconds is None or seconds >= 0.9995e-3:
+        return format_seconds(seconds)
+    return f"{seconds * 1e6:.3g} µs" if seconds >= 1e-8 or not seconds else "<0.01 µs"
+
+
+def format_share(share: float | None) -> str:
+    if share is None:
+        return "unknown"
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def format_cost(usd: float | None) -> str:
+    return "unknown" if usd is None else f"≈ ${usd:,.2f}"

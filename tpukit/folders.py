@@ -1,4 +1,4 @@
-"""Where tpukit keeps what it can fetch or compute again."""
+"""Local files that processes share: where the cache is, and how to write one safely."""
 
 import os
 from pathlib import Path
@@ -9,3 +9,10 @@ def cache_folder(name: str) -> Path:
     if chosen := os.environ.get("TPUKIT_CACHE"):
         return Path(chosen).expanduser().absolute() / name
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpukit" / name
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """So that another process reads the old file or the new one, and never a part."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    partial.replace(path)

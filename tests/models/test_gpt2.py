@@ -9,7 +9,9 @@ from flax import nnx
 import tpukit as tk
 from tests.models import reference
 from tests.support import on_eight, values
+from tpukit.models import products
 from tpukit.models.products import dense_product
+from tpukit.tasks import flax_nnx
 
 TOKENS = np.random.default_rng(1).integers(40, size=(2, 16))
 forward = jax.jit(lambda model, tokens: model(tokens))
@@ -55,6 +57,38 @@ def test_the_cpu_product_has_the_usual_gradients(shape):
     of_x, of_kernel = jax.jit(lambda *given: jax.vjp(dense_product, *given)[1](slope))(x, kernel)
     np.testing.assert_allclose(of_x, slope @ kernel.T, atol=1e-5)
     np.testing.assert_allclose(of_kernel, np.einsum("bti,bto->io", x, slope), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cores", "parts"),
+    [((16, 128), 2, 8), ((16, 128), 64, 1), ((7, 128), 2, 1), ((6, 128), 2, 3), ((2, 1024), 2, 2)],
+)
+def test_a_cpu_gets_equal_parts_that_fill_its_cores(shape, cores, parts, monkeypatch):
+    monkeypatch.setattr(products, "usable_cores", lambda: cores)
+    assert products.parts_on_cpu({"x": np.zeros(shape)}) == parts
+
+
+@pytest.mark.slow
+def test_the_parts_that_a_cpu_gets_change_only_rounding(folder, tmp_path, monkeypatch):
+    data = text_of(np.random.default_rng(2).integers(1, 40, size=55), tmp_path)  # One is padded.
+    asked, accumulate = [], flax_nnx.accumulate
+    monkeypatch.setattr(products, "usable_cores", lambda: 1)
+    monkeypatch.setattr(
+        flax_nnx, "accumulate", lambda *a, **k: asked.append(k["parts"]) or accumulate(*a, **k)
+    )
+
+    def train(tokens_a_core, steps=2, loss=None, **options):
+        monkeypatch.setattr(products, "_TOKENS_A_CORE", tokens_a_core)
+        model = tk.models.gpt2(pretrained=folder, **options)
+        run = tk.fit(model, data, steps=steps, batch_size=4, optimizer=optax.sgd(0.1), loss=loss)
+        return asked[-1], values(run) if steps else None, model.tokens.embedding[...]
+
+    cut, whole = train(16), train(128)
+    assert (cut[0], whole[0]) == (4, 1)
+    np.testing.assert_allclose(cut[1], whole[1], rtol=1e-5)
+    np.testing.assert_allclose(cut[2], whole[2], atol=1e-5)
+    assert train(16, steps=0, dropout=0.1)[0] == 1
+    assert train(16, steps=0, loss=lambda model, batch: model(batch["x"]).mean(axis=2))[0] == 1
 
 
 @pytest.mark.slow

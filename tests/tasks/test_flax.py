@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from flax import nnx
 import tpukit as tk
 from tests.contract.adapters import Flax
 from tests.support import Watcher, blobs, on_eight, values
-from tpukit.profiling.work import count_work
+from tpukit.tasks.work import count_work
 
 weights = Flax().weights
 
@@ -56,6 +58,7 @@ def test_means_per_token_are_exact_in_evaluation_and_accumulation():
 
 
 def bytes_on_first_device():
+    gc.collect()  # Or an earlier test's arrays might go between two readings.
     arrays = [
         array for array in jax.live_arrays() if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
     ]

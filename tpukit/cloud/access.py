@@ -8,11 +8,10 @@ from pathlib import Path
 
 from tpukit.cloud.api import Api, Refusal
 from tpukit.cloud.hosts import Hosts
-from tpukit.cloud.ledger import write_whole
 from tpukit.cloud.pace import SECONDS
 from tpukit.cloud.status import Status
 from tpukit.errors import Error
-from tpukit.folders import cache_folder
+from tpukit.folders import cache_folder, write_whole
 
 _USER = "tpukit"  # The same from every machine, so that all find the same jobs. Colab's is root.
 

@@ -4,13 +4,13 @@ import re
 import time
 from typing import Any
 
-from tpukit.cloud.ledger import write_whole
 from tpukit.cloud.link import Link, Unreachable, attempt_each, each
 from tpukit.cloud.pace import SECONDS, quickly_at_first
 from tpukit.cloud.sites import Site
 from tpukit.cloud.station import ending
 from tpukit.cloud.verdicts import TROUBLES, Lost, Seen, condition, judge
 from tpukit.errors import Error
+from tpukit.folders import write_whole
 
 _NOTICE = re.compile(r":\d+: Notice: (.*)\n")
 _MOST_NOTICES = 5

@@ -66,7 +66,7 @@ class Job(Displayable):
     def wait(self, *, timeout_seconds: float | None = None) -> "Job":
         """Show the job until it is over, however it ends. An interrupt leaves it running."""
         check_amount("timeout_seconds", timeout_seconds, zero=True)
-        with display.load_views()._own_view(self).following(self) as refresh:
+        with display.load_views().view_of(self).following(self) as refresh:
             self._wait(refresh, timeout_seconds)
         return self
 

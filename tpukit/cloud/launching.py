@@ -25,6 +25,7 @@ from tpukit.cloud.starting import is_secret
 from tpukit.cloud.status import CHANGING
 from tpukit.cloud.tpu import TPU
 from tpukit.errors import Error, check_count, warn
+from tpukit.folders import write_whole
 from tpukit.runtime.connection import connected
 from tpukit.runtime.packages import keras_backend
 
@@ -110,7 +111,7 @@ def launch(
             "rerun": rerun,
             "pace": SECONDS,
         }
-        ledger.write_whole(folder / "spec.json", json.dumps(spec, default=float))
+        write_whole(folder / "spec.json", json.dumps(spec, default=float))
         return Job(name)
 
 

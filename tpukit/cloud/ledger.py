@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from typing import Any
 
 from tpukit.cloud.pace import quickly_at_first
 from tpukit.errors import Error, suggest
-from tpukit.folders import cache_folder
+from tpukit.folders import cache_folder, write_whole
 
 ENDINGS = ("finished", "failed", "preempted", "stopped")
 _LAUNCHES_KEPT = 20  # Of one name.
@@ -69,12 +68,6 @@ class State:
         if self.billed_since is not None:
             self.billed_seconds += time.time() - self.billed_since
         self.billed_since = time.time() if running else None
-
-
-def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 class Entry:

@@ -22,6 +22,8 @@ class Dataset(Displayable):
     Make one with `data.load` or a reader. It never changes: `split` and `map` give new ones.
     """
 
+    _view = "preview"
+
     _source: Source
     name: str
     classes: tuple[str, ...] | None = None

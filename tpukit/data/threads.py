@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+from tpukit.hardware.cores import usable_cores
+
 T = TypeVar("T")
 R = TypeVar("R")
 MOST_THREADS = 32
-CORES = min(MOST_THREADS, os.cpu_count() or 1)
+CORES = min(MOST_THREADS, usable_cores())
 
 
 @cache

@@ -6,11 +6,26 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 
+from tpukit.data.batch import Batch
+from tpukit.hardware.cores import usable_cores
+
+_TOKENS_A_CORE = 128
+
 
 def device_kind() -> str:
     """By the mesh, if there is one: in preflight it is not this machine's."""
     device: Any = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
     return device.device_kind
+
+
+def parts_on_cpu(batch: Batch) -> int:
+    """The most equal parts of a batch of tokens that still keep every core busy.
+
+    A whole batch outgrows the caches, and the system maps so much memory afresh at every step.
+    """
+    rows, length = batch["x"].shape
+    most = rows * length // (_TOKENS_A_CORE * usable_cores())
+    return max(parts for parts in range(1, rows + 1) if rows % parts == 0 and parts <= max(most, 1))
 
 
 def product_in_float32(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from flax import nnx
 from tpukit.errors import Error, check_count
 from tpukit.models import sampling
 from tpukit.models.attention import attend, by_rows, causal_attention
-from tpukit.models.products import dense_product, product_in_float32
+from tpukit.models.products import dense_product, parts_on_cpu, product_in_float32
 
 _DEVIATION = 0.02  # Of the first weights, as in the published models.
 
@@ -94,6 +94,8 @@ class GPT2(nnx.Module):
 
     With `config.scan`, `blocks` is one `Block` whose weights have a leading axis for the layers.
     """
+
+    _parts_on_cpu = staticmethod(parts_on_cpu)
 
     def __init__(
         self, config: Config, *, rngs: nnx.Rngs, read: Callable[[Any], Any] | None = None

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tpukit.errors import Error
-from tpukit.folders import cache_folder
+from tpukit.folders import cache_folder, write_whole
 from tpukit.hardware import Slice
 from tpukit.planning import libtpu
 from tpukit.planning.program import Lowered
@@ -76,9 +76,7 @@ def compile_for(target: Slice, lowered: Lowered, timeout_seconds: float, doing: 
 def _store(path: Path, answer: dict[str, Any]) -> None:
     with suppress(OSError):  # Without a cache, the answer is the same.
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(gzip.compress(json.dumps(answer).encode(), 1))
-        partial.replace(path)
+        write_whole(path, gzip.compress(json.dumps(answer).encode(), 1))
 
 
 def _variables(library: Path) -> dict[str, str]:

@@ -48,9 +48,8 @@ class Compiled:
     """The compiler's own estimate of each piece, added up."""
     traffic_bytes: float
     collectives: tuple[Collective, ...]
-    argument_bytes: int
     padding_bytes: int
-    """Of the arguments."""
+    """Of the program's arguments."""
     most_padded: Laid | None
     """The array in the main memory that loses most bytes to padding."""
 
@@ -226,7 +225,6 @@ def read_compiled(text: str, chip: Chip, block_steps: int) -> Compiled:
             Collective(kind, math.ceil(count - 1e-9), round(reader.payloads[kind]))
             for kind, count in reader.counts.most_common()
         ),
-        argument_bytes=sum(array.padded_bytes for array in given),
         padding_bytes=sum(array.padded_bytes - array.plain_bytes for array in given),
         most_padded=reader.most_padded,
     )

@@ -21,7 +21,7 @@ from tpukit.hardware.chips import device_kind
 from tpukit.planning import findings
 from tpukit.planning.jax_operations import ODDITIES
 from tpukit.planning.program import Blocked, Finding, Lowered, Operation, walk
-from tpukit.profiling.work import inner_jaxprs
+from tpukit.tasks.work import inner_jaxprs
 
 _NO_RULE = re.compile(r"rule for primitive '([\w-]+)' not found")
 

@@ -9,7 +9,7 @@ from jax.extend.core import Literal
 
 from tpukit.planning.program import Array, Kind, Oddity, Operation
 from tpukit.planning.sources import is_framework, source_of
-from tpukit.profiling.work import count_work, equation_work, inner_jaxprs, repeats_of
+from tpukit.tasks.work import count_work, equation_work, inner_jaxprs, repeats_of
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("gather", "dynamic_slice"), "lookup"),

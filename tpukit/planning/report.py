@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from tpukit.display import Card, Displayable, format_bytes, format_count, format_seconds
+from tpukit.display import Card, Displayable, format_bytes, format_count
 from tpukit.hardware.prices import PRICES_DATE
 from tpukit.planning.hlo import Collective
 from tpukit.planning.memory import Memory, Remedy
@@ -28,23 +28,16 @@ def format_flops(flops: float) -> str:
 
 def format_time(seconds: float) -> str:
     """No more exact than an estimate is."""
-    if seconds < 1e-3:
-        return f"{float(f'{seconds * 1e6:.2g}'):g} µs"
     units = ((172_800, 86_400, "days"), (5400, 3600, "h"), (90, 60, "min"), (1, 1, "s"))
-    for least, size, unit in (*units, (0, 1e-3, "ms")):
-        if seconds >= least:
-            return f"{float(f'{seconds / size:.2g}'):,.10g} {unit}"
-    return format_seconds(seconds)
+    shorter = (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "µs")
+    size, unit = next(((size, unit) for least, size, unit in units if seconds >= least), shorter)
+    return f"{float(f'{seconds / size:.2g}'):,.10g} {unit}"
 
 
 def format_usd(usd: float) -> str:
-    return (
-        f"${float(f'{usd:.2g}'):,.0f}"
-        if usd >= 10
-        else f"${usd:.2f}"
-        if usd >= 0.01 or not usd
-        else "under 1¢"
-    )
+    if usd >= 10:
+        return f"${float(f'{usd:.2g}'):,.0f}"
+    return f"${usd:.2f}" if usd >= 0.01 or not usd else "under 1¢"
 
 
 def format_range(ends: tuple[float, float] | None, each: Callable[[float], str]) -> str:

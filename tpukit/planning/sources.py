@@ -1,31 +1,29 @@
 """Which line of the user's own code an operation came from."""
 
 import linecache
-import sys
-import sysconfig
+import re
 import traceback
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+from tpukit.profiling.lines import cell_number
+from tpukit.profiling.sources import is_library, is_own
+
 _FRAMEWORKS = {"jax", "jaxlib", "tensorflow", "flax", "keras", "optax"}
 
 
 @cache
 def _owner(file: str) -> str:
     """One of "user", "planning", "framework" and "library"."""
-    path = Path(file)
-    if path.is_relative_to(_PACKAGE):
-        return "planning" if path.parent.name == "planning" else "framework"
-    for folder in ("site-packages", "dist-packages"):
-        if folder in path.parts[:-1]:
-            package = path.parts[path.parts.index(folder) + 1]
-            return "framework" if package in _FRAMEWORKS else "library"
+    file = file.replace("\\", "/")
+    if is_own(file):
+        return "planning" if Path(file).parent.name == "planning" else "framework"
+    if package := re.search(r"/(?:site|dist)-packages/([^/]+)", file):
+        return "framework" if package[1] in _FRAMEWORKS else "library"
     if file == "<string>":  # The wrapper of a custom op, or the code of `python -c`.
         return "library"
-    generated = file.startswith("<frozen") or "__autograph_generated" in file
-    return "framework" if generated or path.is_relative_to(sysconfig.get_path("stdlib")) else "user"
+    return "framework" if is_library(file) or "__autograph_generated" in file else "user"
 
 
 def is_framework(file: str) -> bool:
@@ -51,10 +49,7 @@ def source_of_error(error: BaseException) -> str | None:
 
 
 def _describe(file: str, line: int) -> str:
-    ipython = sys.modules.get("IPython")
-    cells = getattr(
-        getattr(ipython and ipython.get_ipython(), "compile", None), "_filename_map", {}
-    )
-    place = f"cell [{cells[file]}], line {line}" if file in cells else f"{file}:{line}"
+    cell = cell_number(file)
+    place = f"{file}:{line}" if cell is None else f"cell [{cell}], line {line}"
     code = linecache.getline(file, line).strip()
     return f"{place}: {code:.160}" if code else place

@@ -48,18 +48,24 @@ def marker(framework: str, number: int, steps: int) -> AbstractContextManager[An
 
 
 @contextmanager
+def refusing_if_busy(message: str) -> Iterator[None]:
+    """Around the start of XLA's profiler, which has only its words to say that it runs already."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "already" not in str(error):
+            raise
+        raise Error(message) from None
+
+
+@contextmanager
 def _jax_recording(folder: str) -> Iterator[None]:
     import jax
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # Tracing Python would slow the host that is being judged.
-    try:
-        with _without_tensorflow():
-            jax.profiler.start_trace(folder, profiler_options=options)
-    except RuntimeError as error:
-        if "already" not in str(error):
-            raise
-        raise Error(_BUSY) from None
+    with refusing_if_busy(_BUSY), _without_tensorflow():
+        jax.profiler.start_trace(folder, profiler_options=options)
     try:
         yield
     finally:
@@ -69,9 +75,7 @@ def _jax_recording(folder: str) -> Iterator[None]:
         except BaseException as error:
             # If writing fails, JAX still holds the session, and would refuse every later one.
             jax._src.profiler._profile_state.reset()
-            if not isinstance(
-                error, RuntimeError
-            ):  # Otherwise `capture` misses the file, and says so.
+            if not isinstance(error, RuntimeError):  # Otherwise `capture` misses the file.
                 raise
 
 

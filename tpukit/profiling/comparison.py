@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tpukit.display import Card, Displayable, format_number
-from tpukit.profiling.result import PARTS, Profile, format_duration
+from tpukit.display import Card, Displayable, format_duration, format_number
+from tpukit.profiling.result import PARTS, Profile
 
 _NOISE = 1.1  # Two profiles of one step often differ by this much.
 

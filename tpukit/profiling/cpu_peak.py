@@ -1,12 +1,12 @@
 """A CPU states no peak rates, so they are estimated."""
 
-import os
 import timeit
 from functools import cache
 
 import numpy as np
 import psutil
 
+from tpukit.hardware.cores import usable_cores
 from tpukit.profiling.records import Roofline
 from tpukit.profiling.result import Profile
 
@@ -26,6 +26,5 @@ def _rates() -> tuple[float, float]:
     products, copy = squares.copy(), long.copy()
     product = min(timeit.repeat(lambda: np.matmul(squares, squares, products), number=1, repeat=30))
     copying = min(timeit.repeat(lambda: np.copyto(copy, long), number=1, repeat=5))
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(psutil.cpu_count(logical=False) or 1, allowed or 1)
+    cores = min(psutil.cpu_count(logical=False) or 1, usable_cores())
     return cores * 2 * 64 * squares.size / product, 2 * long.nbytes / copying

@@ -20,7 +20,9 @@ class Lines:
             # A program from the disk's cache names the cell as an earlier kernel did.
             alike = (name for name in list(linecache.cache) if name.endswith(cell_file[1]))
             file = next(alike, file)
-        name = _cell_name(file) or ("cell" if cell_file or "ipython-input-" in file else file)
+        name = "cell" if cell_file or "ipython-input-" in file else file
+        if (number := cell_number(file)) is not None:
+            name = f"In[{number}]"
         code = linecache.getline(file, frame.line).strip() or None
         if not self._is_current(file, frame) or (cell_file and code is None):
             self.changed.add(name)
@@ -43,8 +45,7 @@ class Lines:
         return not ends or not all(frame.end) or frame.end in ends
 
 
-def _cell_name(file: str) -> str | None:
-    """Such as "In[3]". Colab's IPython is too old to tell."""
+def cell_number(file: str) -> int | None:
+    """Of the notebook's cell that was compiled under this name."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    return cell[1] if name_cell and (cell := name_cell(file)) else None
+    return getattr(getattr(shell, "compile", None), "_filename_map", {}).get(file)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from tpukit.profiling.sources import is_library
 from tpukit.runtime.connection import connected
 from tpukit.runtime.torch_runtime import keeping_randomness
+from tpukit.tasks.objects import restorer
 
 
 def held_by(*holders: Any) -> list[Any]:
@@ -62,32 +63,6 @@ def preserving(objects: Iterable[Any]) -> Iterator[None]:
         if "torch" in sys.modules:
             stack.enter_context(keeping_randomness(connected("torch")))
         for found in objects:
-            if restore := _restorer(found):
+            if restore := restorer(found):
                 stack.callback(restore)
         yield
-
-
-def _restorer(found: Any) -> Callable[[], object] | None:
-    if "torch" in sys.modules:
-        from tpukit.tasks import torch_state
-
-        if torch_state.is_stateful(found):
-            return torch_state.restorer(found)
-    keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
-    if keras and isinstance(found, keras.Layer | keras.Optimizer | keras.Metric):
-        variables = [*found.variables, *getattr(getattr(found, "optimizer", None), "variables", ())]
-    elif (keras and isinstance(found, keras.Variable)) or (tf and isinstance(found, tf.Variable)):
-        variables = [found]
-    elif tf and isinstance(found, tf.Module):
-        variables = list(found.variables)
-    elif "flax.nnx" in sys.modules:
-        from tpukit.tasks.flax_nnx import assign, is_stateful, variables_of
-
-        if not is_stateful(found):
-            return None
-        jax = sys.modules["jax"]
-        return partial(assign, found, jax.tree.map(jax.numpy.copy, variables_of(found)))
-    else:
-        return None
-    values = [variable.numpy() for variable in variables]
-    return lambda: [each.assign(value) for each, value in zip(variables, values, strict=True)]

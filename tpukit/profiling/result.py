@@ -11,8 +11,10 @@ from tpukit.display import (
     Displayable,
     format_bytes,
     format_count,
+    format_duration,
     format_number,
     format_seconds,
+    format_share,
 )
 from tpukit.errors import Error
 from tpukit.profiling import verdict
@@ -222,16 +224,3 @@ class Profile(Displayable):
 
     def __repr__(self) -> str:
         return f"<{self.title}>"
-
-
-def format_share(share: float | None) -> str:
-    if share is None:
-        return "unknown"
-    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
-
-
-def format_duration(seconds: float | None) -> str:
-    """As `format_seconds`, down to the microseconds that an op may take."""
-    if seconds is None or seconds >= 0.9995e-3:
-        return format_seconds(seconds)
-    return f"{seconds * 1e6:.3g} µs" if seconds >= 1e-8 or not seconds else "<0.01 µs"

@@ -34,19 +34,19 @@ def source_of(stack: Sequence[Frame]) -> Frame | None:
         if file.startswith(f"{_OWN}/models/") or not is_library(file):
             return frame
         inside.append(frame)
-        if _is_own(file):
+        if is_own(file):
             break  # Further out is only the line that called tpukit.
     callers = [
-        frame for frame in inside if not _is_own(frame.file) and not _PRIMITIVES.search(frame.file)
+        frame for frame in inside if not is_own(frame.file) and not _PRIMITIVES.search(frame.file)
     ] or inside
     return callers[0] if callers else None
 
 
 def is_library(file: str) -> bool:
-    return _is_own(file) or bool(_LIBRARY.search(file))
+    return is_own(file) or bool(_LIBRARY.search(file))
 
 
-def _is_own(file: str) -> bool:
+def is_own(file: str) -> bool:
     return file.startswith(f"{_OWN}/")
 
 
@@ -57,7 +57,7 @@ def layer_of(path: str, stack: Sequence[Frame] = ()) -> str | None:
         return "/".join(scopes)
     classes = []
     for file, _, function, _ in stack:
-        if _is_own(file) and not file.startswith(f"{_OWN}/models/"):
+        if is_own(file) and not file.startswith(f"{_OWN}/models/"):
             break
         if "/optax/" in file:
             return "loss" if "/losses/" in file else "optimizer"

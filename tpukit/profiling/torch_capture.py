@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from tpukit.errors import Error
 from tpukit.profiling import torch_events
+from tpukit.profiling.capture import refusing_if_busy
 from tpukit.profiling.sources import Frame, is_library, source_of
 from tpukit.profiling.torch_events import Place
 from tpukit.profiling.trace import Trace
@@ -60,12 +61,8 @@ def xla_recording(folder: str) -> Iterator[None]:
     """It writes the same kind of file as JAX does."""
     from torch_xla.debug import profiler
 
-    try:
+    with refusing_if_busy(_BUSY):
         profiler.start_trace(folder)
-    except RuntimeError as error:
-        if "already" not in str(error):
-            raise
-        raise Error(_BUSY) from None
     try:
         yield
     finally:

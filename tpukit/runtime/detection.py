@@ -1,11 +1,11 @@
 """`detect`: look at the machine without importing a framework or claiming a device."""
 
-import os
 from dataclasses import replace
 
 import psutil
 
 from tpukit.hardware import find_chip, precision_for
+from tpukit.hardware.cores import usable_cores
 from tpukit.runtime import host as hosts
 from tpukit.runtime.cluster import find_cluster
 from tpukit.runtime.gpu import find_gpus
@@ -38,7 +38,6 @@ def survey(host: hosts.Host, *, metadata_seconds: float) -> Environment:
     else:
         problems += plugin_problems(host, accelerator)
     problems += tpu_problems(host, tpus) if tpus else []
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
     found = Environment(
         platform=platform,
@@ -47,7 +46,7 @@ def survey(host: hosts.Host, *, metadata_seconds: float) -> Environment:
         chips=len(tpus or gpus),
         memory_bytes=None,
         precision="float32",
-        cpu_cores=cores or 1,
+        cpu_cores=usable_cores(),
         cluster=cluster,
         versions=find_versions(host),
         problems=(*problems, *unknown, *keras_problems(host)),

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from tpukit.data.batch import Batch
-from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
 from tpukit.storage.snapshots import Snapshot
 from tpukit.tasks.task import Task
+from tpukit.tasks.work import Work
 
 FED_BLOCK_STEPS = 16
 """The longest block whose batches the host must read first; a slow loader would stall longer."""
@@ -47,8 +47,8 @@ class Engine(Protocol):
     def stage(self, block: Batch, batch_size: int) -> Any:
         """Send steps x local rows to the devices. Called from the prefetch thread."""
 
-    def compile(self, staged: Any) -> bool:
-        """Prepare for a block of this shape; false if it was prepared before."""
+    def compile(self, staged: Any) -> None:
+        """Prepare for blocks of this shape, unless that is done."""
 
     def program_text(self, staged: Any) -> str | None:
         """The compiled block as HLO text, which names each operation's source, if there is one."""
@@ -77,6 +77,11 @@ class Engine(Protocol):
 
     def export(self) -> Any:
         """The model with the current state in it."""
+
+
+def shapes_of(staged: Batch) -> Any:
+    """A key for what is compiled for this block. It is taken at every block, so it is quick."""
+    return tuple((name, tuple(value.shape), value.dtype) for name, value in sorted(staged.items()))
 
 
 def fed_block_steps(sample: Batch) -> int:

@@ -14,15 +14,13 @@ from flax import nnx
 from tpukit.data.batch import Batch, model_inputs
 from tpukit.errors import Error, warn
 from tpukit.runtime import Runtime
-from tpukit.tasks import losses
+from tpukit.tasks import jax_losses
 from tpukit.tasks.jax_steps import accumulate, all_finite, select, spoiled
-from tpukit.tasks.labels import check_one_hot, check_range, is_one_hot
+from tpukit.tasks.loss_rules import FIRST_LOSS_SCALE, GOOD_STEPS_TO_GROW, MOST_LOSS_SCALE
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import DEFAULT_RATE, Recipe, Step, Task, describe_rate
 
 _MATRIX_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose)
-_FIRST_LOSS_SCALE = 2.0**15
-_GOOD_STEPS_TO_GROW = 2000
 
 
 def create_sharded(factory: Callable[[], Any], placement: Placement) -> Any:
@@ -94,8 +92,8 @@ def _shardings(variables: Any, placement: Placement) -> Any:
 
 def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Task:
     placement = Placement(runtime.mesh, recipe.sharding == "fsdp")
-    _, *parts = _split(model)
-    if not jax.tree.leaves(parts[0]):
+    _, *kinds = _split(model)
+    if not jax.tree.leaves(kinds[0]):
         raise Error(f"{type(model).__name__} has no nnx.Param, so there is nothing to train.")
     steps = _Steps(
         train_graph=_graph(model, "train", "float32"),
@@ -103,10 +101,10 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         optimizer=_optimizer(recipe),
         plain_adam=recipe.optimizer is None,
         loss=recipe.loss,
-        parts=recipe.accumulate,
+        parts=_parts(model, recipe, placement),
         placement=placement,
     )
-    variables = dict(zip(("params", "random", "other"), parts, strict=True))
+    variables = dict(zip(("params", "random", "other"), kinds, strict=True))
     steps, described = _with_loss(steps, variables, sample)
     steps = _with_precision(steps, model, variables, sample, recipe.precision, runtime.precision)
     return Task(
@@ -115,7 +113,7 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         test_step=steps.test,
         export=partial(_write_back, model),
         settings={
-            "parameters": sum(leaf.size for leaf in jax.tree.leaves(parts[0])),
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(kinds[0])),
             # An Optax transformation keeps its own settings to itself.
             "optimizer": "Adam" if recipe.optimizer is None else "custom",
             "learning_rate": describe_rate(_rate(recipe)) if recipe.optimizer is None else None,
@@ -123,6 +121,19 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         precision=steps.precision,
         **described,
     )
+
+
+def _parts(model: Any, recipe: Recipe, placement: Placement) -> Callable[[Batch], int]:
+    """Into how many parts to cut a batch: as asked, or on one CPU as suits one of `tk.models`.
+
+    Only rounding may change, so that rules out a subclass, a loss of the user's, and any random
+    state or batch statistics.
+    """
+    suited = "_parts_on_cpu" in vars(type(model)) and not jax.tree.leaves(_split(model)[2:])
+    on_one_cpu = placement.platform == "cpu" and placement.mesh.size == 1
+    if suited and on_one_cpu and recipe.accumulate == 1 and recipe.loss is None:
+        return model._parts_on_cpu
+    return lambda batch: recipe.accumulate
 
 
 def _split(model: Any) -> tuple[Any, ...]:
@@ -134,13 +145,6 @@ def plain_variables(model: Any) -> Any:
     if not isinstance(model, nnx.Module):
         return model
     return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))
-
-
-def restorer(found: Any) -> Callable[[], None] | None:
-    """For an NNX module or optimizer, a function that gives it today's values again."""
-    if not isinstance(found, nnx.Module | nnx.Optimizer):
-        return None
-    return partial(nnx.update, found, jax.tree.map(jnp.copy, nnx.state(found)))
 
 
 def is_stateful(found: Any) -> bool:
@@ -211,23 +215,14 @@ def _with_loss(
         outputs = None  # The user's loss calls it some other way; `predict` will show this error.
 
     described: dict[str, Any] = {"predict_step": steps.predict}
+    if steps.loss is None:
+        score, fields = jax_losses.default_loss(outputs, labels, sample.get("x"))
+        steps = replace(steps, loss=lambda model, batch: score(model(model_inputs(batch)), batch))
+        return steps, described | fields
+    jax_losses.check_rows_stay_apart(steps.test, variables, sample)
     if labels is not None and hasattr(outputs, "shape"):
         described["outputs"] = "numbers" if labels.dtype.kind == "f" else "logits"
-    if steps.loss is not None:
-        losses.check_rows_stay_apart(steps.test, variables, sample)
-        return steps, described
-    if is_one_hot(labels):
-        described |= {"outputs": "logits", "check_labels": check_one_hot}
-    elif described.get("outputs") == "logits":
-        count = 1 if outputs.shape == labels.shape else outputs.shape[-1]  # type: ignore[union-attr]
-        described["check_labels"] = partial(check_range, outputs=count)
-        tokens = sample.get("x")
-        if tokens is not None and tokens.dtype.kind in "iu" and tokens.ndim == 2:
-            described["per_token"] = tokens.shape == jnp.shape(sample["y"]) and count > 1
-    score = losses.default_loss(outputs, labels)
-    return replace(
-        steps, loss=lambda model, batch: score(model(model_inputs(batch)), batch)
-    ), described
+    return steps, described
 
 
 def _with_precision(
@@ -267,7 +262,7 @@ class _Steps:
     optimizer: Any
     plain_adam: bool
     loss: Any
-    parts: int
+    parts: Callable[[Batch], int]
     placement: Placement
     precision: str = "float32"
 
@@ -283,7 +278,7 @@ class _Steps:
         optimizer = self.placement.make(self.optimizer.init, slots, params)
         state = {"params": params, "random": random, "other": other, "optimizer": optimizer}
         if self.precision == "float16":
-            state |= {"loss_scale": jnp.float32(_FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}
+            state |= {"loss_scale": jnp.float32(FIRST_LOSS_SCALE), "good_steps": jnp.int32(0)}
         return state
 
     def test(self, state: dict[str, Any], batch: Batch) -> Any:
@@ -298,37 +293,37 @@ class _Steps:
         """Lets a model name the mesh's axes in its own sharding constraints."""
         return jax.sharding.use_abstract_mesh(self.placement.mesh.abstract_mesh)
 
-    def score(self, state: dict[str, Any], batch: Batch, key: Any) -> tuple[losses.Sums, Any]:
+    def score(self, state: dict[str, Any], batch: Batch, key: Any) -> tuple[jax_losses.Sums, Any]:
         """The loss in training mode, and the variables that computing it changed."""
         model = _merge(self.train_graph, state | {"random": _reseed(state["random"], key)})
         with self._on_mesh():
-            totals = losses.sums(self.loss(model, batch), batch)
+            totals = jax_losses.sums(self.loss(model, batch), batch)
         # By path, since a model may also sow variables that the state does not have.
         after = dict(jax.tree.leaves_with_path(_split(model)[3]))
         return totals, jax.tree.map_with_path(after.get, state["other"])
 
     def train(self, state: dict[str, Any], batch: Batch, step: Step) -> tuple[Any, dict[str, Any]]:
-        params, scale = state["params"], state.get("loss_scale", 1.0)
+        params, scale, parts = state["params"], state.get("loss_scale", 1.0), self.parts(batch)
 
         def part_step(other: Any, part: Batch, index: Any) -> tuple[Any, Any]:
             def objective(params: Any) -> tuple[Any, Any]:
                 current = state | {"params": params, "other": other}
                 totals, changed = self.score(current, part, jax.random.fold_in(step.key, index))
-                return losses.mean(*totals["loss"]) * scale, (totals, changed)
+                return jax_losses.mean(*totals["loss"]) * scale, (totals, changed)
 
             grads, (totals, changed) = jax.grad(objective, has_aux=True)(params)
-            if self.parts > 1:  # Parts may differ in weight, as with padded tokens.
+            if parts > 1:  # Parts may differ in weight, as with padded tokens.
                 grads = jax.tree.map(lambda grad: grad * totals["loss"][1], grads)
             return changed, (grads, totals)
 
         other, (grads, totals) = accumulate(
-            part_step, state["other"], batch, parts=self.parts, placement=self.placement
+            part_step, state["other"], batch, parts=parts, placement=self.placement
         )
-        metrics = {name: losses.mean(*pair) for name, pair in totals.items()}
-        divisor = scale * (totals["loss"][1] if self.parts > 1 else 1.0)
-        if self.parts > 1 or "loss_scale" in state:
+        metrics = {name: jax_losses.mean(*pair) for name, pair in totals.items()}
+        divisor = scale * (totals["loss"][1] if parts > 1 else 1.0)
+        if parts > 1 or "loss_scale" in state:
             grads = jax.tree.map(
-                lambda grad, like: losses.mean(grad, divisor).astype(like.dtype), grads, params
+                lambda grad, like: jax_losses.mean(grad, divisor).astype(like.dtype), grads, params
             )
         updates, slots = self.optimizer.update(
             grads, state["optimizer"], params, value=metrics["loss"]
@@ -371,9 +366,9 @@ def _reseed(random: Any, key: Any) -> Any:
 def _next_loss_scale(state: dict[str, Any], finite: Any) -> dict[str, Any]:
     """Halve the scale at an overflow; double it after a long stretch without one."""
     good_steps = jnp.where(finite, state["good_steps"] + 1, 0)
-    grow = good_steps >= _GOOD_STEPS_TO_GROW
+    grow = good_steps >= GOOD_STEPS_TO_GROW
     factor = jnp.where(finite, jnp.where(grow, 2.0, 1.0), 0.5)
     return {
-        "loss_scale": jnp.clip(state["loss_scale"] * factor, 1.0, 2.0**24),
+        "loss_scale": jnp.clip(state["loss_scale"] * factor, 1.0, MOST_LOSS_SCALE),
         "good_steps": jnp.where(grow, 0, good_steps),
     }

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from tpukit.data.batch import Batch, scale_pixels
 from tpukit.errors import Error
-from tpukit.profiling.work import Work
 from tpukit.tasks.engine import is_loss, power_of_two_below
 from tpukit.tasks.jax_steps import all_finite, loops_are_slow, select, spoiled
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Step
+from tpukit.tasks.work import Work
 
 _BLOCK_SECONDS = 0.1  # Interrupts and the dashboard wait for a block.
 _LONGEST_BLOCK = 128

@@ -14,14 +14,14 @@ import numpy as np
 
 from tpukit.data.batch import Batch, narrow, rows_of, take
 from tpukit.errors import Error
-from tpukit.profiling.work import Work, count_work
 from tpukit.runtime import Runtime
 from tpukit.storage.snapshots import Snapshot, leaf_names
-from tpukit.tasks import losses
-from tpukit.tasks.engine import Outcome, fed_block_steps
+from tpukit.tasks import jax_losses
+from tpukit.tasks.engine import Outcome, fed_block_steps, shapes_of
 from tpukit.tasks.jax_block import BlockProgram, Layout, fused_steps
 from tpukit.tasks.placement import Placement
 from tpukit.tasks.task import Recipe, Task
+from tpukit.tasks.work import Work, count_work
 
 _KEPT_BYTES_ON_CPU = 2**30
 _KEPT_SHARE_OF_DEVICE = 0.05
@@ -108,11 +108,9 @@ class JaxEngine:
             return block  # Row numbers are sent faster as an argument than ahead of it.
         return self._placement.put_local_rows(block, batch_size, axis=1)
 
-    def compile(self, staged: Any) -> bool:
-        if (key := _shapes(staged)) in self._compiled:
-            return False
-        self._compiled[key] = self.trace(staged).lower().compile()
-        return True
+    def compile(self, staged: Any) -> None:
+        if (key := shapes_of(staged)) not in self._compiled:
+            self._compiled[key] = self.trace(staged).lower().compile()
 
     def trace(self, staged: Any) -> Any:
         """The block's program, not yet lowered. Preflight lowers it for other devices."""
@@ -128,7 +126,7 @@ class JaxEngine:
         return program.trace(*self._arguments(staged, 0, range(1), 1))
 
     def program_text(self, staged: Any) -> str | None:
-        return self._compiled[_shapes(staged)].as_text()
+        return self._compiled[shapes_of(staged)].as_text()
 
     def _arguments(self, staged: Any, before: int, steps: range, scale: float) -> tuple[Any, ...]:
         counters = np.array([self._seed, before, steps.start, steps.stop], np.uint32)
@@ -136,7 +134,7 @@ class JaxEngine:
 
     def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
         arguments = self._arguments(staged, before, steps, learning_rate_scale)
-        self._leaves, self._armed, names, table = self._compiled[_shapes(staged)](*arguments)
+        self._leaves, self._armed, names, table = self._compiled[shapes_of(staged)](*arguments)
         if self.runtime.accelerator != "cpu":
             table.copy_to_host_async()
             self._armed.copy_to_host_async()
@@ -207,7 +205,7 @@ class JaxEngine:
 
 def _test(test_step: Any, layout: Layout, leaves: list[Any], batch: Batch, count: Any) -> Any:
     real = jnp.arange(rows_of(batch)) < count
-    totals = losses.sums(test_step(layout.unpack(leaves), batch), batch, real)
+    totals = jax_losses.sums(test_step(layout.unpack(leaves), batch), batch, real)
     return {name: jnp.stack(pair) for name, pair in totals.items()}
 
 
@@ -220,10 +218,6 @@ def _predict(predict_step: Any, layout: Layout, leaves: list[Any], batch: Batch)
                 "examples. To predict, every output needs one row an example."
             )
     return outputs
-
-
-def _shapes(staged: Batch) -> Any:
-    return tuple((name, value.shape, value.dtype) for name, value in sorted(staged.items()))
 
 
 def _flat_rows(column: np.ndarray) -> np.ndarray:

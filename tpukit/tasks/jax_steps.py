@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from tpukit.data.batch import Batch
-from tpukit.profiling.work import Work, count_work
 from tpukit.tasks.placement import Placement
+from tpukit.tasks.work import Work, count_work
 
 
 def loops_are_slow(work: Work, platform: str) -> bool:

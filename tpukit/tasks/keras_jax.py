@@ -71,14 +71,7 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
     trace = partial(jax.eval_shape, partial(keras_model.forward, model), model_inputs(sample))
     trainee = Trainee.of(model, recipe.precision, runtime.precision, trace)
     steps = _Steps(trainee, recipe.accumulate, placement)
-    return Task(
-        init=steps.init,
-        train_step=steps.train,
-        evaluate=steps.evaluate,
-        predict_step=steps.predict,
-        export=steps.export,
-        **trainee.task_fields(sample),
-    )
+    return trainee.task(steps, sample)
 
 
 class _Steps:

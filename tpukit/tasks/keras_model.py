@@ -20,7 +20,7 @@ from tpukit.tasks.keras_setup import (
     overrides,
 )
 from tpukit.tasks.keras_stored import state_names
-from tpukit.tasks.task import describe_rate
+from tpukit.tasks.task import Task, describe_rate
 
 _ABSENT = object()
 
@@ -124,21 +124,27 @@ class Trainee:
         slots = [variable for each in (self.optimizer, *others) for variable in each.variables]
         return [*self.model.trainable_variables, *self.model.non_trainable_variables, *slots]
 
-    def task_fields(self, sample: Batch) -> dict[str, Any]:
-        """Those of the task's fields that are the same on every backend."""
+    def task(self, steps: Any, sample: Batch) -> Task:
+        """`steps` has the functions that differ by backend."""
         inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
         settings = {
             "parameters": sum(math.prod(weight.shape) for weight in self.model.trainable_weights),
             "optimizer": type(inner).__name__,
             "learning_rate": describe_rate(inner.get_config().get("learning_rate")),
         }
-        return {
-            "finalize": self.finalize,
-            "settings": settings,
-            "state_names": state_names(self.model, self.variables),
-            "precision": self.precision,
+        return Task(
+            init=steps.init,
+            train_step=steps.train,
+            evaluate=steps.evaluate,
+            predict_step=steps.predict,
+            finalize=self.finalize,
+            export=steps.export,
+            settings=settings,
+            state_names=state_names(self.model, self.variables),
+            precision=self.precision,
+            framework=keras.config.backend(),
             **describe_outputs(self.model, sample),
-        }
+        )
 
     @contextmanager
     def training(self, learning_rate_scale: Any) -> Iterator[None]:

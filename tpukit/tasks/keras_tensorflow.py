@@ -49,15 +49,7 @@ def make_task(model: Any, sample: Batch, recipe: Recipe, runtime: Runtime) -> Ta
         tf.function(steps.train, autograph=False).get_concrete_function(
             None, {name: tf.constant(value) for name, value in sample.items()}, Step(1, None, 1.0)
         )
-    return Task(
-        init=steps.init,
-        train_step=steps.train,
-        evaluate=steps.evaluate,
-        predict_step=steps.predict,
-        export=steps.export,
-        framework="tensorflow",
-        **trainee.task_fields(sample),
-    )
+    return trainee.task(steps, sample)
 
 
 def _move_into(strategy: Any, model: Any) -> None:

@@ -8,6 +8,10 @@ from tpukit.errors import Error
 from tpukit.tasks.labels import check_numbers_match, check_one_hot, check_range, is_one_hot
 from tpukit.tasks.task import Loss
 
+FIRST_LOSS_SCALE, MOST_LOSS_SCALE = 2.0**15, 2.0**24
+GOOD_STEPS_TO_GROW = 2000
+"""In float16, the loss's scale halves at an overflow, and doubles after so many steps with none."""
+
 
 def default_kind(outputs: Any, labels: Any) -> str:
     """One of "one-hot", "numbers", "binary" and "classes", by the shapes and the labels' type."""
@@ -30,6 +34,18 @@ def default_kind(outputs: Any, labels: Any) -> str:
     if shape[:-1] != labels.shape:
         raise Error(f"{shapes}. Give one logit for each class of each label, or pass loss=.")
     return "classes"
+
+
+def describe(
+    kind: str, outputs: Any, labels: Any, inputs: Any, ignored: int | None = None
+) -> dict[str, Any]:
+    """The task's fields that follow from the default loss of this kind."""
+    tokens = inputs is not None and inputs.dtype.kind in "iu" and inputs.ndim == 2
+    return {
+        "per_token": tokens and kind == "classes" and inputs.shape == labels.shape,
+        "outputs": "numbers" if kind == "numbers" else "logits",
+        "check_labels": label_check(kind, outputs, ignored),
+    }
 
 
 def label_check(

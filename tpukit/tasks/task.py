@@ -12,7 +12,7 @@ DEFAULT_RATE = 1e-3
 
 @dataclass(frozen=True)
 class Loss:
-    """What a JAX loss returns when one value an example is not enough.
+    """What a Flax or PyTorch loss returns when one value an example is not enough.
 
     Every array has one row an example and may have more axes, such as tokens. `weights` counts
     each value; 0 leaves it out. Metrics are weighted too, if they have the weights' axes.

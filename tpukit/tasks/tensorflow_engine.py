@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tpukit.data.batch import Batch, narrow
 from tpukit.errors import Error
-from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime
 from tpukit.storage.snapshots import Snapshot
-from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss
+from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss, shapes_of
 from tpukit.tasks.task import Recipe, Step, Task
+from tpukit.tasks.work import Work
 
 
 class TensorFlowEngine:
@@ -52,16 +52,15 @@ class TensorFlowEngine:
         with tf.device(self.runtime.local_devices[0]):
             return {name: tf.identity(value) for name, value in block.items()}
 
-    def compile(self, staged: Any) -> bool:
-        if (key := _signature(staged)) in self._compiled:
-            return False
+    def compile(self, staged: Any) -> None:
+        if (key := shapes_of(staged)) in self._compiled:
+            return
         names: list[str] = []
         function = tf.function(lambda *given: self._block(names, *given), autograph=False)
         program = function.get_concrete_function(*self._arguments(staged, 0, range(0), 1))
         self._compiled[key] = program, tuple(names)
         with self.scratch():  # Graphs are optimised, and XLA compiles, only at the first step.
             self.train(staged, 0, range(1), 1)
-        return True
 
     def program_text(self, staged: Any) -> str | None:
         return None
@@ -97,7 +96,7 @@ class TensorFlowEngine:
         return tf.pad(table, [[start, 0], [0, 0]]), sound, new
 
     def train(self, staged: Any, before: int, steps: range, learning_rate_scale: float) -> Outcome:
-        program, names = self._compiled[_signature(staged)]
+        program, names = self._compiled[shapes_of(staged)]
         if not self._armed:
             return Outcome(names, None, False)
         table, sound, new = program(*self._arguments(staged, before, steps, learning_rate_scale))
@@ -147,7 +146,3 @@ class TensorFlowEngine:
 
     def export(self) -> Any:
         return self.task.export(self._state)
-
-
-def _signature(staged: Batch) -> Any:
-    return tuple((name, tuple(value.shape), value.dtype) for name, value in sorted(staged.items()))

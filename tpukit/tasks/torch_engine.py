@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tpukit.data.batch import Batch, narrow, rows_of, signature, take
+from tpukit.data.batch import Batch, narrow, rows_of, take
 from tpukit.errors import Error
-from tpukit.profiling.work import Work
 from tpukit.runtime import Runtime, torch_runtime
 from tpukit.storage.snapshots import ON_DEMAND, Snapshot
 from tpukit.tasks import torch_losses, torch_state
-from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss, power_of_two_below
+from tpukit.tasks.engine import Outcome, fed_block_steps, is_loss, power_of_two_below, shapes_of
 from tpukit.tasks.task import Recipe, Step, Task
 from tpukit.tasks.torch_state import Values
+from tpukit.tasks.work import Work
 
 _FLOPS_OF_A_BLOCK = {"cpu": 5e10, "gpu": 5e12}
 """About a second's worth. Interrupts and the dashboard wait for a block."""
@@ -84,15 +84,14 @@ class TorchEngine:
             return {name: value.pin_memory() for name, value in staged.items()}
         return staged
 
-    def compile(self, staged: Any) -> bool:
-        if (key := signature(staged)) in self._shapes:
-            return False
+    def compile(self, staged: Any) -> None:
+        if (key := shapes_of(staged)) in self._shapes:
+            return
         self._shapes.add(key)
         if torch_runtime.is_xla(self.runtime):  # It compiles a step when it first meets it.
             with self.scratch():
                 for _ in range(2):  # The first step differs: it makes the optimizer's slots.
                     self.train(staged, 0, range(1), 1.0)
-        return True
 
     def program_text(self, staged: Any) -> str | None:
         return None

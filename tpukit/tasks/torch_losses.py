@@ -61,12 +61,8 @@ def default_loss(outputs: Any, labels: Any, inputs: Any = None) -> tuple[Score, 
         "binary": _binary_cross_entropy,
         "numbers": _squared_error,
     }
-    tokens = inputs is not None and inputs.dtype.kind in "iu" and inputs.ndim == 2
-    return scores[kind], {
-        "per_token": tokens and kind == "classes" and inputs.shape == labels.shape,
-        "outputs": "numbers" if kind == "numbers" else "logits",
-        "check_labels": loss_rules.label_check(kind, last, IGNORED if labels.ndim > 1 else None),
-    }
+    ignored = IGNORED if labels.ndim > 1 else None
+    return scores[kind], loss_rules.describe(kind, last, labels, inputs, ignored)
 
 
 def _cross_entropy(logits: Any, batch: Batch) -> Loss:

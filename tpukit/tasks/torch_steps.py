@@ -16,12 +16,11 @@ from tpukit.data.batch import Batch, rows_of
 from tpukit.errors import Error
 from tpukit.runtime import Runtime, torch_runtime
 from tpukit.tasks import torch_losses, torch_state
+from tpukit.tasks.loss_rules import FIRST_LOSS_SCALE, GOOD_STEPS_TO_GROW, MOST_LOSS_SCALE
 from tpukit.tasks.task import Loss, Step
 from tpukit.tasks.torch_optimizers import Updater
 from tpukit.tasks.torch_state import Values
 
-_FIRST_LOSS_SCALE = 2.0**15
-_GOOD_STEPS_TO_GROW = 2000
 OfBatch = Callable[[Any, Batch], Any]
 """A function of a module and a batch."""
 
@@ -55,7 +54,7 @@ class Steps:
         self.half = getattr(torch, precision) if precision in ("bfloat16", "float16") else None
         self.scaling: Values = {}
         if precision == "float16":
-            self.scaling = {"loss_scale": _FIRST_LOSS_SCALE, "good_steps": 0.0}
+            self.scaling = {"loss_scale": FIRST_LOSS_SCALE, "good_steps": 0.0}
         self.copies: list[Any] = []
         self.parameters: list[list[Any]] = []
         """Of the model and of each copy. Listing them at each step would slow a small model."""
@@ -156,9 +155,11 @@ class Steps:
         scale = self.scaling["loss_scale"]
         fits = bool(torch.stack([grad.sum() for grad in grads]).isfinite().all())
         good_steps = self.scaling["good_steps"] + 1 if fits else 0.0
-        grow = good_steps >= _GOOD_STEPS_TO_GROW
+        grow = good_steps >= GOOD_STEPS_TO_GROW
         self.scaling = {
-            "loss_scale": min(max(scale * (2 if grow else 1 if fits else 0.5), 1.0), 2.0**24),
+            "loss_scale": min(
+                max(scale * (2 if grow else 1 if fits else 0.5), 1.0), MOST_LOSS_SCALE
+            ),
             "good_steps": 0.0 if grow else good_steps,
         }
         return fits or scale <= 1

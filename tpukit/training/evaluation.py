@@ -22,6 +22,7 @@ from tpukit.training.schedule import round_up
 class Evaluation(Displayable):
     """Metrics over a whole dataset. The arrays are None unless there is one label an example."""
 
+    _view = "explorer"
     metrics: dict[str, float]
     count: int
     classes: tuple[str, ...] | None = None

@@ -8,14 +8,8 @@ from typing import Any
 import numpy as np
 
 from tpukit.errors import Error
-
-
-def is_keras(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("keras"), "Model", ()))
-
-
-def is_torch(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ()))
+from tpukit.tasks import objects
+from tpukit.tasks.objects import is_keras
 
 
 def write_model(model: Any, path: Path, *, named: bool) -> Path:
@@ -45,18 +39,13 @@ def _named_arrays(model: Any) -> dict[str, np.ndarray]:
     import jax
 
     if "flax.nnx" in sys.modules:
-        from tpukit.tasks.flax_nnx import plain_variables
-
-        model = plain_variables(model)
+        model = objects.flax_nnx().plain_variables(model)
     arrays: dict[str, np.ndarray] = {}
     for path, leaf in jax.tree.leaves_with_path(model):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if "torch" in sys.modules:
-            from tpukit.tasks import torch_state
-
-            if torch_state.is_stateful(leaf):
-                arrays |= torch_state.exported(leaf, name)
-                continue
+        if objects.handler_of(leaf) == "torch":
+            arrays |= objects.torch_state().exported(leaf, name)
+            continue
         name = name or "state"
         if jax.dtypes.issubdtype(getattr(leaf, "dtype", np.float32), jax.dtypes.prng_key):
             leaf = jax.random.key_data(leaf)

@@ -16,6 +16,7 @@ from tpukit.errors import Error, warn
 from tpukit.runtime import Runtime
 from tpukit.storage.checkpoints import Checkpoint
 from tpukit.storage.snapshots import to_host
+from tpukit.tasks.objects import is_stateful
 from tpukit.training import course, matching
 from tpukit.training.feed import Feed
 from tpukit.training.samples import contact_sheet
@@ -215,7 +216,7 @@ def _may_have_moved(state: Any) -> bool:
 
     from tpukit.training import own_state
 
-    leaves = jax.tree.leaves(state, is_leaf=own_state.is_stateful)
+    leaves = jax.tree.leaves(state, is_leaf=is_stateful)
     fixed = [leaf for leaf in leaves if isinstance(leaf, jax.Array | int | float)]
     return len(fixed) < len(leaves) or any(map(own_state.is_gone, fixed))
 

@@ -11,75 +11,50 @@ from tpukit.errors import Error
 from tpukit.runtime import Runtime
 from tpukit.storage.checkpoints import Checkpoint
 from tpukit.storage.snapshots import Held, Snapshot, leaf_names
+from tpukit.tasks import objects
 from tpukit.training import matching
-from tpukit.training.export import is_torch
 
 Visit = Callable[[str, Any], Any]
 
 
-def _nnx() -> Any:
-    if "flax.nnx" not in sys.modules:
-        return None
-    from tpukit.tasks import flax_nnx
-
-    return flax_nnx
-
-
-def _torch() -> Any:
-    if "torch" not in sys.modules:
-        return None
-    from tpukit.tasks import torch_state
-
-    return torch_state
+def _named_leaves(state: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """With the structure. A stateful object is one leaf."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(state, is_leaf=objects.is_stateful)
+    names = leaf_names(structure.unflatten(range(len(leaves))))
+    return list(zip(names, leaves, strict=True)), structure
 
 
 def _torch_objects(state: Any) -> dict[str, Any]:
     """By name. With a module come the global generators, from which its dropout draws."""
-    if (torch_state := _torch()) is None:
-        return {}
-    structure: Any
-    leaves, structure = jax.tree.flatten(state, is_leaf=is_stateful)
-    named = zip(leaf_names(structure.unflatten(range(len(leaves)))), leaves, strict=True)
-    found = {name: leaf for name, leaf in named if torch_state.is_stateful(leaf)}
-    return found | (torch_state.global_generators() if any(map(is_torch, leaves)) else {})
-
-
-def is_stateful(found: Any) -> bool:
-    """Whether steps change it in place."""
-    keras, tensorflow, nnx = sys.modules.get("keras"), sys.modules.get("tensorflow"), _nnx()
-    kinds = (keras.Layer, keras.Optimizer, keras.Metric, keras.Variable) if keras else ()
-    kinds += (tensorflow.Variable, tensorflow.Module) if tensorflow else ()
-    return isinstance(found, kinds) or bool(nnx and nnx.is_stateful(found))
-
-
-def _variables(found: Any) -> list[Any]:
-    own = getattr(found, "variables", [found])
-    return [*own, *getattr(getattr(found, "optimizer", None), "variables", ())]
+    named, _ = _named_leaves(state)
+    found = {name: leaf for name, leaf in named if objects.handler_of(leaf) == "torch"}
+    if any(map(objects.is_torch, found.values())):
+        found |= objects.torch_state().global_generators()
+    return found
 
 
 def _walk(state: Any, visit: Visit, prefix: str = "") -> Any:
-    """The state with `visit(name, array)` for each array. Stateful objects are changed in place."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(state, is_leaf=is_stateful)
-    names = leaf_names(structure.unflatten(range(len(leaves))))
+    """The state with `visit(name, array)` for each array. Stateful objects are changed in place.
+
+    PyTorch's are passed over, since their arrays depend on the checkpoint: see `_torch_objects`.
+    """
+    named, structure = _named_leaves(state)
     results = []
-    for path, leaf in zip(names, leaves, strict=True):
-        name = ".".join(filter(None, (prefix, path)))
-        if (torch_state := _torch()) and torch_state.is_stateful(leaf):
-            results.append(leaf)  # Its arrays depend on the checkpoint: see `_torch_objects`.
-            continue
-        results.append(leaf if is_stateful(leaf) else _visit_array(name or "state", leaf, visit))
-        if (nnx := _nnx()) and nnx.is_stateful(leaf):
-            variables = nnx.variables_of(leaf)
+    for path, leaf in named:
+        name, handler = ".".join(filter(None, (prefix, path))), objects.handler_of(leaf)
+        results.append(leaf if handler else _visit_array(name or "state", leaf, visit))
+        if handler == "nnx":
+            variables = objects.flax_nnx().variables_of(leaf)
             if (new := _walk(variables, visit, name)) is not variables:
-                nnx.assign(leaf, new)
-        elif is_stateful(leaf):
-            for place, variable in enumerate(_variables(leaf)):
+                objects.flax_nnx().assign(leaf, new)
+        elif handler == "variables":
+            for place, variable in enumerate(objects.variables_of(leaf)):
                 value = variable.value() if callable(variable.value) else variable.value
                 value = value if isinstance(value, jax.Array) else np.asarray(variable.numpy())
                 if (new := visit(f"{name}.{place}".lstrip("."), value)) is not value:
                     variable.assign(new)
-    unchanged = all(new is old for new, old in zip(results, leaves, strict=True))
+    unchanged = all(new is old for new, (_, old) in zip(results, named, strict=True))
     return state if unchanged else structure.unflatten(results)
 
 
@@ -108,7 +83,8 @@ def arrays_of(state: Any) -> dict[str, Any]:
 
     _walk(state, note)
     for name, each in _torch_objects(state).items():
-        found |= _torch().as_arrays(_torch().under(name, _torch().values_of(each)))
+        torch_state = objects.torch_state()
+        found |= torch_state.as_arrays(torch_state.under(name, torch_state.values_of(each)))
     return found
 
 
@@ -140,7 +116,7 @@ def restore(checkpoint: Checkpoint, state: Any, runtime: Runtime) -> Any:
 
 
 def _restore_torch(found: Any, name: str, snapshot: Snapshot) -> None:
-    torch_state = _torch()
+    torch_state = objects.torch_state()
     keys = {
         next(iter(torch_state.under(name, {key: 0}))): key for key in torch_state.values_of(found)
     }

@@ -48,6 +48,7 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
 
     seconds, compiling = training / steps, clock.seconds["compile"]
     compilations = max(len(run._shapes.seen), watch.compilations if watch else 1)
+    compilations *= bool(compiling)  # An earlier loop may have compiled the step, or none has to.
     again = compiling * (compilations - 1) / max(1, compilations)
     # Only `fit` and `run.batches` see the data arrive.
     waited = clock.seconds["input"] / training if "batch_size" in run.settings else None

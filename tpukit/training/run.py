@@ -67,6 +67,7 @@ class Run(Displayable):
         settings: What the run was asked to do, and what "auto" became.
     """
 
+    _view = "dashboard"
     unfinished: ClassVar["Run | None"] = None
     """The run that an interrupt or an error last ended, until another starts."""
 

@@ -16,10 +16,10 @@ from tpukit.storage.snapshots import ON_DEMAND
 from tpukit.tasks import adapters
 from tpukit.tasks.engine import Engine
 from tpukit.tasks.labels import is_one_hot
+from tpukit.tasks.objects import is_keras, is_torch
 from tpukit.tasks.task import Recipe, Task
 from tpukit.training import matching
 from tpukit.training.evaluation import Evaluator
-from tpukit.training.export import is_keras, is_torch
 
 _OF_TRAINING = ("optimizer.", "learning_rate", "loss_scale", "good_steps", ON_DEMAND)
 
@@ -169,4 +169,4 @@ def _no_torch_loss(model: Any, batch: Batch) -> Any:
 def _no_loss(model: Any, batch: Batch) -> Any:
     import jax.numpy as jnp
 
-    return jnp.zeros(len(next(iter(batch.values()))))
+    return jnp.zeros(rows_of(batch))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpukit.errors import warn
+from tpukit.folders import write_whole
 from tpukit.runtime.usage import memory_in_use, peak_flops
 from tpukit.training.history import RATE_SCALE
 from tpukit.training.progress import Progress, Watcher
@@ -72,8 +73,7 @@ def publish(run: "Run") -> None:
         run._keeper.progress = progress
     if path:
         with suppress(OSError):  # A picture is not worth a run.
-            (new := Path(f"{path}.{os.getpid()}")).write_text(progress.to_json())
-            new.replace(path)
+            write_whole(Path(path), progress.to_json())
 
 
 def describe(run: "Run") -> Progress:

@@ -2,8 +2,9 @@
 
 import base64
 import io
+import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import matplotlib
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 from tpukit.widgets.style import INK
 
 WIDTH_INCHES = 7.4
+LINE_CHARACTERS = 112
 _DOTS_PER_INCH = 150  # Shown at 100, so it stays sharp on dense screens.
 _STYLE: dict[Any, Any] = {
     "font.size": 8.5,
@@ -52,6 +54,12 @@ def picture(draw: Callable[[Figure], None], mark: str = "tpukit") -> tuple[str, 
             output, format="png", dpi=_DOTS_PER_INCH, transparent=True, metadata={"Software": mark}
         )
     return base64.b64encode(output.getvalue()).decode(), {"width": round(WIDTH_INCHES * 100)}
+
+
+def wrapped(texts: Iterable[str]) -> list[str]:
+    """As lines that fit a picture's width."""
+    wrapper = textwrap.TextWrapper(LINE_CHARACTERS, subsequent_indent="    ", max_lines=4)
+    return [line for text in texts for line in wrapper.wrap(text)]
 
 
 def headed(figure: Any, title: str, lines: list[str], body_inches: float, **font: Any) -> Any:

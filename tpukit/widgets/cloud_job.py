@@ -10,7 +10,7 @@ from typing import Any
 from tpukit import display
 from tpukit.cloud.job import Job, as_shown
 from tpukit.cloud.ledger import ENDINGS, State
-from tpukit.display import format_seconds
+from tpukit.display import format_cost, format_seconds
 from tpukit.widgets import markup, views
 from tpukit.widgets.style import GREEN, INK, ORANGE, RED, WASH
 
@@ -23,10 +23,6 @@ _COLOURS |= dict.fromkeys(("unreachable", "queued", "creating", "starting", "res
 def badge(state: str, label: str | None = None) -> markup.Html:
     dot = f'<span style="color:{_COLOURS.get(state, INK)}">●</span>'
     return markup.Html(f'<span style="white-space:nowrap">{dot} {escape(label or state)}</span>')
-
-
-def format_cost(usd: float | None) -> str:
-    return "unknown" if usd is None else f"≈ ${usd:,.2f}"
 
 
 def summary_html(job: Job, state: State) -> str:
@@ -85,7 +81,7 @@ def drawing_of(job: Job) -> Callable[[Any], None] | None:
     facts, lines = pictures.summary(card.rows), metric_lines(progress.curves)
 
     def draw(figure: Any) -> None:
-        for axes in pictures._draw_charts(figure, card.title, facts, lines, progress.samples):
+        for axes in pictures.draw_charts(figure, card.title, facts, lines, progress.samples):
             axes.legend()
 
     return draw
@@ -110,8 +106,7 @@ def following(job: Job) -> Iterator[Callable[[], None]]:
         from tpukit.widgets.cloud_panels import JobPanel
 
         panel = JobPanel(job, by_itself=False)
-        output, refresh = views._publish_widget(panel.widget, f"Job {job.name}…"), panel.tick
-        views._shown_in_cell[job] = views._cell()
+        output, refresh = views.show_until_done(job, panel, f"Job {job.name}…"), panel.tick
     try:
         yield refresh
     finally:

@@ -11,9 +11,9 @@ from tpukit.cloud import ledger
 from tpukit.cloud.job import Job
 from tpukit.cloud.status import Listing, Status
 from tpukit.cloud.tpu import TPU
-from tpukit.display import Card
+from tpukit.display import Card, format_cost
 from tpukit.widgets import cloud_job, kernel, markup
-from tpukit.widgets.cloud_job import badge, format_cost
+from tpukit.widgets.cloud_job import badge
 from tpukit.widgets.curves import Curves
 from tpukit.widgets.panel import Panel, column, html, labelled, reveal, row
 

@@ -2,15 +2,24 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ipywidgets
 
-from tpukit.display import Card, format_bytes, format_number, format_seconds
+from tpukit.display import (
+    Card,
+    format_bytes,
+    format_cost,
+    format_number,
+    format_seconds,
+    format_share,
+)
 from tpukit.profiling import Profile
 from tpukit.training import Run
 from tpukit.training.progress import Progress
-from tpukit.widgets import kernel, markup, usage
+from tpukit.training.stored_run import StoredRun
+from tpukit.widgets import kernel, markup, pictures, usage
 from tpukit.widgets.curves import Curves
 from tpukit.widgets.panel import Panel, explain, html, labelled, reveal, row
 from tpukit.widgets.style import BLUE, INK
@@ -20,10 +29,6 @@ _NO_CLICKS = (
     "This kernel cannot deliver clicks while a cell runs. To stop, interrupt it: "
     "that is safe, and the model keeps its weights."
 )
-
-
-def _share(fraction: float | None) -> str:
-    return "unknown" if fraction is None else f"{fraction:.1%}"
 
 
 def summary_html(progress: Progress, *, cost: bool = True) -> str:
@@ -40,15 +45,14 @@ def summary_html(progress: Progress, *, cost: bool = True) -> str:
         if progress.tokens_per_second
         else ("Examples/s", format_number(progress.examples_per_second)),
         ("Time left", format_seconds(progress.seconds_left)),
-        ("FLOPs utilisation", _share(progress.flops_utilisation)),
-        ("Input wait", _share(progress.input_share)),
+        ("FLOPs utilisation", format_share(progress.flops_utilisation)),
+        ("Input wait", format_share(progress.input_share)),
         ("Memory", format_bytes(memory) + (f" / {format_bytes(room)}" if memory and room else "")),
         ("Recompilations", f"{progress.recompilations:,}"),
         ("Last saved", f"step {progress.saved[0]:,}" if progress.saved else "never"),
     ]
     if cost:
-        usd = progress.cost_usd
-        rows.append(("Cost so far", "unknown" if usd is None else f"≈ ${usd:,.2f}"))
+        rows.append(("Cost so far", format_cost(progress.cost_usd)))
     metrics = [(name, format_number(value)) for name, value in progress.metrics.items()][:10]
     done = progress.step / progress.total_steps if progress.total_steps else None
     return (
@@ -56,6 +60,18 @@ def summary_html(progress: Progress, *, cost: bool = True) -> str:
         + ("" if done is None else markup.bar(done, INK if paused else BLUE))
         + markup.tiles(rows + metrics)
     )
+
+
+def drawing_of(run: Run) -> Callable[[Any], None]:
+    return partial(pictures.draw_run, run.progress())
+
+
+def panel_for(run: Run) -> None:
+    """Only the cell that trains a run, or waits for it, can keep a panel current."""
+
+
+def live_panel(run: Run, when_done: Callable[[], None]) -> "RunPanel":
+    return (Follower if isinstance(run, StoredRun) else Dashboard)(run, when_done)
 
 
 class RunPanel(Panel):
@@ -84,6 +100,16 @@ class RunPanel(Panel):
             self._when_done()
         finally:
             self.close()
+
+
+class Follower(RunPanel):
+    """For a run that trains in another process, so it has no controls."""
+
+    def __init__(self, run: Run, when_done: Callable[[], None]) -> None:
+        super().__init__(run, when_done)
+        self._take_clicks = kernel.deliver_clicks(list(self._curves.controls.children))
+        reveal(self._curves.controls, self._take_clicks is not None)
+        self.body.children = self._summary, self._curves.widget, self.message
 
 
 class Dashboard(RunPanel):

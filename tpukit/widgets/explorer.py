@@ -21,6 +21,14 @@ from tpukit.widgets.style import BLUE, ORANGE, shorten
 _MOST_CLASSES = 14
 
 
+def drawing_of(result: Evaluation) -> Callable[[Any], None] | None:
+    return None if result.labels is None else partial(pictures.draw_evaluation, result)
+
+
+def panel_for(result: Evaluation) -> "Explorer | None":
+    return None if result.labels is None else Explorer(result)
+
+
 def _percent(share: float) -> str:
     return "–" if np.isnan(share) else f"{share:.1%}"
 
@@ -112,8 +120,8 @@ class Explorer(Panel):
     def card(self) -> Card:
         return self.result.card()
 
-    def drawing(self) -> Callable[[Any], None]:
-        return partial(pictures.draw_evaluation, self.result)
+    def drawing(self) -> Callable[[Any], None] | None:
+        return drawing_of(self.result)
 
     def _caption(self, row: int) -> dict[str, str]:
         true, predicted, classes = self._labels[row], self._predictions[row], self.result.classes

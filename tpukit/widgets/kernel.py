@@ -65,6 +65,5 @@ def _take_from_queue(kernel: Any, wanted: set[str]) -> None:
         message = session.deserialize(frames, copy=False)
         kernel._publish_status("busy", "shell", parent=message)
         kernel.comm_manager.comm_msg(kernel.shell_stream, identities, message)
-        kernel._publish_status(
-            "idle", "shell", parent=message
-        )  # A slider sends no more until this.
+        # A slider sends no more until this.
+        kernel._publish_status("idle", "shell", parent=message)

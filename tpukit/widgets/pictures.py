@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from tpukit.data.dataset import Dataset
 from tpukit.display import Card
 from tpukit.training import Evaluation
 from tpukit.training.progress import Progress
-from tpukit.widgets.canvas import headed
+from tpukit.widgets.canvas import LINE_CHARACTERS, headed, wrapped
 from tpukit.widgets.charts import Line, metric_lines
 from tpukit.widgets.examples import (
     Balance,
@@ -30,7 +29,6 @@ from tpukit.widgets.examples import (
 )
 from tpukit.widgets.style import BLUE, GREEN, INK, shorten
 
-_LINE_CHARACTERS = 112
 _MOST_CLASSES = 20
 _SHADES = LinearSegmentedColormap.from_list("tpukit", [to_rgba(BLUE, 0.04), to_rgba(BLUE, 1)])
 
@@ -40,16 +38,16 @@ def summary(rows: Iterable[tuple[str, str]]) -> list[str]:
     lines: list[str] = []
     for label, value in rows:
         fact = f"{shorten(label, 30)}: {value}"
-        if lines and len(lines[-1]) + len(fact) + 5 <= _LINE_CHARACTERS:
+        if lines and len(lines[-1]) + len(fact) + 5 <= LINE_CHARACTERS:
             lines[-1] += f"     {fact}"
         else:
-            lines += textwrap.wrap(fact, _LINE_CHARACTERS, max_lines=4)
+            lines += wrapped([fact])
     return lines[:12]
 
 
 def draw_run(progress: Progress, figure: Figure) -> None:
     card, charts = progress.card(), metric_lines(progress.curves)
-    for axes in _draw_charts(figure, card.title, summary(card.rows), charts, progress.samples):
+    for axes in draw_charts(figure, card.title, summary(card.rows), charts, progress.samples):
         if progress.best_step is not None:
             axes.axvline(progress.best_step, color=INK, linestyle=":", linewidth=1, label="best")
         for step, scale in progress.rate_changes[-3:]:
@@ -59,11 +57,11 @@ def draw_run(progress: Progress, figure: Figure) -> None:
 
 def draw_comparison(card: Card, charts: dict[str, list[Line]], figure: Figure) -> None:
     table = [shorten(line, 100) for line in str(card).splitlines()[1:]]
-    for axes in _draw_charts(figure, card.title, table, charts, family="monospace")[:1]:
+    for axes in draw_charts(figure, card.title, table, charts, family="monospace")[:1]:
         axes.legend()
 
 
-def _draw_charts(
+def draw_charts(
     figure: Figure,
     title: str,
     facts: list[str],
@@ -103,7 +101,7 @@ def _draw_charts(
 
 def draw_dataset(data: Dataset, figure: Figure) -> None:
     card, balance = data.card(), Balance.of(data)
-    facts = [(label, shorten(value, _LINE_CHARACTERS - 20)) for label, value in card.rows]
+    facts = [(label, shorten(value, LINE_CHARACTERS - 20)) for label, value in card.rows]
     left, right = headed(figure, card.title, summary(facts), 2.3).subfigures(
         1, 2, width_ratios=[1.7, 1]
     )

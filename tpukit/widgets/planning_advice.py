@@ -12,9 +12,8 @@ from tpukit.display import Card
 from tpukit.planning import Advice, Option
 from tpukit.planning.advice import Range, middle
 from tpukit.widgets import markup
-from tpukit.widgets.canvas import headed
+from tpukit.widgets.canvas import headed, wrapped
 from tpukit.widgets.panel import Panel, html, labelled, row
-from tpukit.widgets.planning_preflight import wrapped
 from tpukit.widgets.style import BLUE, GREEN, ORANGE
 
 _COLOURS = {"cpu": GREEN, "gpu": ORANGE, "tpu": BLUE}

@@ -1,7 +1,6 @@
 """A preflight's picture, and its panel, which can check other targets and batch sizes."""
 
-import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from html import escape
 from typing import Any
@@ -13,7 +12,7 @@ from tpukit.planning import Preflight
 from tpukit.planning.memory import Memory
 from tpukit.planning.report import format_time
 from tpukit.widgets import markup
-from tpukit.widgets.canvas import headed
+from tpukit.widgets.canvas import headed, wrapped
 from tpukit.widgets.panel import Panel, html, labelled, reveal, row
 from tpukit.widgets.style import BLUE, GREEN, INK, LINE, ORANGE, PALETTE, RED, shorten
 
@@ -24,8 +23,7 @@ _COLOURS = dict(
         strict=True,
     )
 )
-_USUAL_TARGETS = ("v5e-1", "v5e-8", "v6e-1", "v6e-8", "v4-8", "v3-8", "T4", "L4", "A100", "H100")
-_LINE_CHARACTERS = 118
+USUAL_TARGETS = ("v5e-1", "v5e-8", "v6e-1", "v6e-8", "v4-8", "v3-8", "T4", "L4", "A100", "H100")
 _MOST_PROBLEMS = 4
 
 
@@ -35,11 +33,6 @@ def drawing_of(report: Preflight) -> Callable[[Any], None] | None:
 
 def panel_for(report: Preflight) -> Panel:
     return PreflightPanel(report)
-
-
-def wrapped(texts: Iterable[str]) -> list[str]:
-    wrap = partial(textwrap.wrap, width=_LINE_CHARACTERS, subsequent_indent="    ", max_lines=4)
-    return [line for text in texts for line in wrap(text)]
 
 
 def _time_parts(report: Preflight) -> dict[str, float]:
@@ -142,7 +135,7 @@ class PreflightPanel(Panel):
         super().__init__()
         self.report = report
         self._figures, self._remedies = html(), row()
-        self._target = labelled(ipywidgets.Combobox, "Target", 170, options=_USUAL_TARGETS)
+        self._target = labelled(ipywidgets.Combobox, "Target", 170, options=USUAL_TARGETS)
         self._batch = labelled(ipywidgets.IntText, "Batch", 140)
         largest = self.button("Find the largest batch", self._find_largest, slow=True)
         again = self.button("Check again", self._check_again, main=True, slow=True)

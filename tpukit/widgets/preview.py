@@ -20,6 +20,14 @@ _MOST_CHOICES = 1000
 _MOST_SEARCHED = 100_000
 
 
+def drawing_of(data: Dataset) -> Callable[[Any], None]:
+    return partial(pictures.draw_dataset, data)
+
+
+def panel_for(data: Dataset) -> "Preview":
+    return Preview(data)
+
+
 def class_choices(classes: tuple[str, ...] | None) -> list[tuple[str, int]]:
     """Numbered where names are cut short, since a dropdown needs distinct labels."""
     names = (classes or ())[:_MOST_CHOICES]
@@ -53,7 +61,7 @@ class Preview(Panel):
         return self.data.card()
 
     def drawing(self) -> Callable[[Any], None]:
-        return partial(pictures.draw_dataset, self.data)
+        return drawing_of(self.data)
 
     @cached_property
     def _texts(self) -> list[str]:

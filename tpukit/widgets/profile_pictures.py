@@ -1,17 +1,17 @@
 """A profile as pictures: the split of a step, its ops, the roofline, memory and a timeline."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from tpukit.display import format_bytes
+from tpukit.display import format_bytes, format_duration, format_share
 from tpukit.profiling.comparison import Comparison
-from tpukit.profiling.result import PARTS, Profile, format_duration, format_share
-from tpukit.widgets.canvas import headed
+from tpukit.profiling.result import PARTS, Profile
+from tpukit.widgets.canvas import headed, wrapped
 from tpukit.widgets.pictures import summary
 from tpukit.widgets.style import BLUE, GREEN, INK, ORANGE, PALETTE, RED, shorten
 
@@ -34,7 +34,6 @@ KINDS = {
     "step": ("in a step", _GREY, "x"),
 }
 """Each kind's name, colour and marker."""
-_LINE_CHARACTERS = 112
 _MOST_OPS = 6
 
 Draw = Callable[[Profile, Any], None]
@@ -47,7 +46,7 @@ def alone(draw: Draw, profile: Profile, inches: float, figure: Figure) -> None:
 
 def draw_profile(profile: Profile, figure: Figure) -> None:
     """All of it on one page, which is what a saved notebook keeps."""
-    said = _wrapped([*profile.advice, *profile.notes])
+    said = wrapped([*profile.advice, *profile.notes])
     rows: list[tuple[float, list[Draw]]] = [(0.85, [draw_split])]
     if profile.ops:
         rows.append((0.55 + 0.22 * min(_MOST_OPS, len(profile.ops)), [draw_ops]))
@@ -63,10 +62,6 @@ def draw_profile(profile: Profile, figure: Figure) -> None:
             draws, strip.subfigures(1, len(draws), squeeze=False)[0], strict=True
         ):
             draw(profile, part)
-
-
-def _wrapped(texts: Iterable[str]) -> list[str]:
-    return [line for text in texts for line in textwrap.wrap(text, _LINE_CHARACTERS, max_lines=4)]
 
 
 def _time_unit(seconds: float) -> tuple[str, float]:

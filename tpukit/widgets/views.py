@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 from tpukit import display
@@ -28,24 +27,16 @@ _results_panels: deque[Any] = deque()
 _box: ContextVar[Any] = ContextVar("box", default=None)
 
 
-def _own_view(result: Any) -> Any:
-    name = getattr(result, "_view", None)
-    return name and importlib.import_module(f"tpukit.widgets.{name}")
+def view_of(result: Displayable) -> Any:
+    """The module that draws this kind of result, if it is more than a card."""
+    return result._view and importlib.import_module(f"tpukit.widgets.{result._view}")
 
 
 def drawing_of(result: Any) -> Any:
     """What draws a result's picture, or None if it is best shown as a card."""
-    if view := _own_view(result):
+    if view := view_of(result):
         return view.drawing_of(result)
-    kind = type(result).__name__.removeprefix("Stored")
-    if kind not in ("Run", "Dataset", "Evaluation"):
-        return result.drawing() if hasattr(result, "drawing") else None
-    from tpukit.widgets import pictures
-
-    if kind == "Evaluation" and result.labels is None:
-        return None
-    draw = getattr(pictures, f"draw_{kind.lower()}")
-    return partial(draw, result.progress() if kind == "Run" else result)
+    return result.drawing() if hasattr(result, "drawing") else None
 
 
 def mimebundle(result: Displayable, mark: str = "tpukit") -> tuple[dict[str, Any], dict[str, Any]]:
@@ -92,24 +83,12 @@ def display_result(result: Any) -> None:
 
 
 def _panel_for(result: Any) -> Any:
-    kind = type(result).__name__
-    panel: Any
-    if view := _own_view(result):
-        if (panel := view.panel_for(result)) is None:
-            return None
-    elif kind == "Dataset":
-        from tpukit.widgets.preview import Preview
-
-        panel = Preview(result)
-    elif kind == "Evaluation" and result.labels is not None:
-        from tpukit.widgets.explorer import Explorer
-
-        panel = Explorer(result)
-    else:
+    if not (view := view_of(result)):
         return result if hasattr(result, "widget") else None
-    _results_panels.append(panel)
-    if len(_results_panels) > _MOST_LIVE_PANELS:
-        _results_panels.popleft().close()
+    if (panel := view.panel_for(result)) is not None:
+        _results_panels.append(panel)
+        if len(_results_panels) > _MOST_LIVE_PANELS:
+            _results_panels.popleft().close()
     return panel
 
 
@@ -143,6 +122,12 @@ def shown_in(box: Any) -> Iterator[None]:
         yield
     finally:
         _box.reset(token)
+
+
+def show_until_done(result: Displayable, panel: Any, text: str) -> Any:
+    """Show a live panel of work under way. Gives the output, for `announce` to replace."""
+    _shown_in_cell[result] = _cell()
+    return _publish_widget(panel.widget, text)
 
 
 def announce(result: Displayable, replacing: Any = None) -> None:
@@ -183,8 +168,7 @@ def watch(run: Any) -> Any:
     if box is None and mode != "widgets":
         return _Final(run) if mode == "static" else None
     from tpukit.widgets.canvas import picture
-    from tpukit.widgets.dashboard import Dashboard
-    from tpukit.widgets.following import Follower
+    from tpukit.widgets.dashboard import live_panel
     from tpukit.widgets.panel import html
 
     def leave_picture() -> None:
@@ -193,10 +177,9 @@ def watch(run: Any) -> Any:
         else:  # A saved widget shows nothing, but an output replaced through its id is kept.
             announce(run, replacing=output)
 
-    dashboard = (Follower if type(run).__name__ == "StoredRun" else Dashboard)(run, leave_picture)
+    dashboard = live_panel(run, leave_picture)
     if box is not None:
         box.children = (dashboard.body,)
     else:
-        output = _publish_widget(dashboard.widget, "Training…")
-        _shown_in_cell[run] = _cell()
+        output = show_until_done(run, dashboard, "Training…")
     return dashboard

@@ -14,12 +14,11 @@ from tpukit.widgets.examples import is_image
 from tpukit.widgets.explorer import Explorer
 from tpukit.widgets.loader import DataLoader, data_loader
 from tpukit.widgets.panel import Panel, column, html, labelled, row
-from tpukit.widgets.planning_preflight import PreflightPanel
+from tpukit.widgets.planning_preflight import USUAL_TARGETS, PreflightPanel
 from tpukit.widgets.profile_panel import ProfilePanel
 from tpukit.widgets.usage import Monitor
 
 _TABS = ("Runtime", "Data", "Train", "Evaluate", "Profile", "Preflight")
-_TARGETS = ("v5e-1", "v5e-8", "v6e-1", "v6e-8", "v3-8", "T4", "L4", "A100")
 
 
 class _Tab(Panel):
@@ -84,7 +83,7 @@ class Studio(Panel):
         self._training.lay_out(self._model, self._epochs, self._batch, self._rate, train)
         self._evaluating.lay_out(_main(self._evaluating, "Evaluate", self.evaluate))
         self._profiling.lay_out(_main(self._profiling, "Profile", self.profile))
-        self._target = labelled(dropdown, "Target", 150, options=_TARGETS)
+        self._target = labelled(dropdown, "Target", 150, options=USUAL_TARGETS)
         self._checking.lay_out(self._target, _main(self._checking, "Check", self.preflight))
 
         first = column(self._runtime.body, html("<br>"), self._monitor.body)

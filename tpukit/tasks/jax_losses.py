@@ -48,13 +48,20 @@ def _spread(leading: Any, values: Any) -> Any:
     return jnp.broadcast_to(padded, values.shape)
 
 
-def default_loss(outputs: Any, labels: Any) -> Callable[[Any, Batch], Loss]:
-    """The loss for outputs and labels of these shapes and types."""
+def default_loss(
+    outputs: Any, labels: Any, inputs: Any
+) -> tuple[Callable[[Any, Batch], Loss], dict[str, Any]]:
+    """The loss for these outputs and NumPy data, and the task's fields that describe them."""
     kind = loss_rules.default_kind(outputs, labels)
-    if kind == "one-hot":
-        return lambda logits, batch: _cross_entropy(logits, batch | {"y": batch["y"].argmax(-1)})
-    others = {"numbers": _squared_error, "binary": _binary_cross_entropy, "classes": _cross_entropy}
-    return others[kind]
+    scores = {
+        "one-hot": lambda logits, batch: _cross_entropy(
+            logits, batch | {"y": batch["y"].argmax(-1)}
+        ),
+        "classes": _cross_entropy,
+        "binary": _binary_cross_entropy,
+        "numbers": _squared_error,
+    }
+    return scores[kind], loss_rules.describe(kind, outputs, labels, inputs)
 
 
 def _cross_entropy(logits: Any, batch: Batch) -> Loss:
