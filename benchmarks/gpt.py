@@ -1,15 +1,17 @@
 """Steady tokens a second for the tiny GPT-2 on a CPU: `tk.fit`, a jitted loop and PyTorch.
 
-    python benchmarks/gpt.py [--repeats 3] [--steps 8]
+    python benchmarks/gpt.py [--repeats 25] [--steps 6]
 
 All start from the same weights, and train with Adam in float32 on 16 x 128 bytes a step of Python's
-language reference. Each takes the batch whole, and in eight parts whose gradients are added up,
-which suits a CPU's caches. They take turns, and each figure is the median of its turns.
+language reference. `fit` has its defaults. Each peer takes the batch whole, and in eight parts
+whose gradients are added up, and is judged at the better of the two. After a first step each, they
+take short turns, since a shared machine's speed drifts. A ratio is the median of those of the
+rounds.
 """
 
 import argparse
 import os
-import statistics
+import random
 import tempfile
 import time
 from pathlib import Path
@@ -20,22 +22,34 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
-from flax import nnx
 from torch.nn import functional
 
 import tpukit as tk
 
 BATCH, LENGTH, RATE = 16, 128, 1e-3
 PARTS = (1, 8)
+OURS = "tk.fit", "its own"
 
 
-def with_fit(model, data, parts):
+def with_fit(run):
+    """A run in the background that is paused between its turns, and timed by its own clock."""
+
+    def done():
+        run.pause()
+        progress = run.progress()  # It answers once the steps under way have ended.
+        return np.array([progress.step, progress.step * BATCH / progress.examples_per_second])
+
     def train(steps):
-        """Timed by the run's own clock, which leaves out compiling and includes the first step."""
-        options = {"batch_size": BATCH, "learning_rate": RATE, "accumulate": parts}
-        run = tk.fit(nnx.clone(model), data, steps=steps, **options)
-        return steps * BATCH / run.progress().examples_per_second
+        before = done()
+        run.resume()
+        while run.step < before[0] + steps - 3:  # So many more are under way.
+            time.sleep(0.02)
+        taken, seconds = done() - before
+        return steps * seconds / taken
 
+    while not run.step:
+        time.sleep(0.02)
+    done()
     return train
 
 
@@ -69,6 +83,7 @@ def by_hand(model, batches, parts):
         jax.block_until_ready((state, value))
         return time.perf_counter() - started
 
+    train(1)
     return train
 
 
@@ -131,8 +146,8 @@ def in_pytorch(model, batches, parts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args()
     os.environ["TPUKIT_DISPLAY"] = "off"
     runtime = tk.connect("cpu")
@@ -141,28 +156,33 @@ def main():
         (path := Path(folder, "python.txt")).write_text("".join(topics.values()), encoding="utf-8")
         data = tk.data.text(path, length=LENGTH)
     batches = [(batch["x"], batch["y"]) for batch in data.batches(BATCH, shuffle=True)][:-1]
-    model, steps = tk.models.gpt2(context=LENGTH), min(options.steps, len(batches))
+    model, steps = tk.models.gpt2(context=LENGTH), min(max(options.steps, 4), len(batches))
 
-    contenders = {}
+    peers = {}
     for parts in PARTS:
-        contenders["tk.fit", parts] = with_fit(model, data, parts)
-        contenders["Jitted loop by hand", parts] = by_hand(model, batches, parts)
-        contenders["PyTorch", parts] = in_pytorch(model, batches, parts)
-    rates = {key: [] for key in contenders}
-    for _ in range(options.repeats):
-        for key, train in contenders.items():
-            rates[key].append(steps * BATCH * LENGTH / train(steps))
-    median = {key: statistics.median(each) for key, each in rates.items()}
+        peers["Jitted loop by hand", parts] = by_hand(model, batches, parts)
+        peers["PyTorch", parts] = in_pytorch(model, batches, parts)
+    run = tk.fit(model, data, steps=10**6, batch_size=BATCH, learning_rate=RATE, background=True)
+    try:
+        contenders = {OURS: with_fit(run), **peers}
+        rates, order = {key: [] for key in contenders}, list(contenders)
+        for number in range(options.repeats):
+            random.Random(number).shuffle(order)
+            for key in order:
+                rates[key].append(steps * BATCH * LENGTH / contenders[key](steps))
+    finally:
+        run.stop()
+        run.wait()
 
     print("\n| | parts | tokens/s | range |\n|---|--:|--:|--:|")
     for (name, parts), each in rates.items():
         spread = f"{min(each):,.0f} to {max(each):,.0f}"
-        print(f"| {name} | {parts} | {median[name, parts]:,.0f} | {spread} |")
+        print(f"| {name} | {parts} | {np.median(each):,.0f} | {spread} |")
     for peer, target in (("Jitted loop by hand", 0.95), ("PyTorch", 1.0)):
-        for case, among in (("whole batch", PARTS[:1]), ("each at its best", PARTS)):
-            ours, theirs = (max(median[name, n] for n in among) for name in ("tk.fit", peer))
-            verdict = "met" if ours / theirs >= target else "MISSED"
-            print(f"tk.fit / {peer}, {case}: {ours / theirs:.2f} (target {target}: {verdict})")
+        ratios = min((np.divide(rates[OURS], rates[peer, n]) for n in PARTS), key=np.median)
+        low, ratio, high = np.percentile(ratios, [25, 50, 75])
+        verdict = f"target {target}: {'met' if ratio >= target else 'MISSED'}"
+        print(f"tk.fit / {peer}: {ratio:.2f}, quartiles {low:.2f} and {high:.2f} ({verdict})")
 
 
 if __name__ == "__main__":
