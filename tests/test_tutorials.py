@@ -32,19 +32,21 @@ def heavy_imports(notebook):
     return sorted(set(re.findall(statement, source(notebook, "code"), re.MULTILINE)))
 
 
-def case(notebook):
+def case(notebook, count):
     extra = heavy_imports(notebook) or downloads(notebook)
     marks = [pytest.mark.torch] if extra else []
-    if "gpt2" in notebook.stem:  # It compiles a 1.5B model twice.
+    if count > 1 or "gpt2" in notebook.stem:  # That one compiles a 1.5B model twice.
         marks.append(pytest.mark.long)
     elif notebook.name != tutorials.QUICKSTART and not extra:
         marks.append(pytest.mark.tutorial)
-    return pytest.param(notebook, id=notebook.stem, marks=marks)
+    return pytest.param(notebook, count, id=f"{notebook.stem}-on-{count}", marks=marks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("notebook", [case(notebook) for notebook in NOTEBOOKS])
-def test_a_tutorial_passes_nbval(notebook, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("notebook", "count"), [case(each, n) for n in (1, 8) for each in NOTEBOOKS]
+)
+def test_a_tutorial_passes_nbval(notebook, count, tmp_path, monkeypatch):
     for module in heavy_imports(notebook):
         if importlib.util.find_spec(module) is None:
             pytest.skip(f"needs {module}")
@@ -57,7 +59,7 @@ def test_a_tutorial_passes_nbval(notebook, tmp_path, monkeypatch):
     copy = tmp_path / notebook.name
     copy.write_bytes(notebook.read_bytes())
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "-q", copy]
-    variables = os.environ | {"TPUKIT_DISPLAY": "widgets"}
+    variables = os.environ | {"TPUKIT_DISPLAY": "widgets", "JAX_NUM_CPU_DEVICES": str(count)}
     del variables["KERAS_BACKEND"]  # Each tutorial chooses its own.
     if notebook.stem[3:] in ("profiling", "gpt2"):  # For these, the compiled code's speed matters.
         variables["XLA_FLAGS"] = ""
