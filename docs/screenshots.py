@@ -38,7 +38,7 @@ tk.connect()
     """
 train, test = tk.data.load("fashion_mnist").split(0.05)
 model = tk.models.mlp(train, hidden=(512, 256))
-run = tk.fit(model, train, validation=test, epochs=12, batch_size=128)
+run = tk.fit(model, train, validation=test, epochs=24, batch_size=128)
 """,
     "run.evaluate(test)",
     """
@@ -114,6 +114,10 @@ def main(folder, wanted):
                 studio.get_by_alt_text(done) if done else studio.get_by_text("By class")
             ).to_be_visible()
             shoot(f"studio-{tab.lower()}", studio)
+        open_tab(studio, "Preflight")
+        press(studio, "Check")
+        expect(studio).to_contain_text("compiles and fits")
+        shoot("studio-preflight", studio)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,14 @@ def test_the_studio_goes_from_an_upload_to_a_model_and_its_code_does_the_same(no
     open_tab(studio, "Profile")
     press(studio, "Profile")
     expect(studio.get_by_alt_text("Profile on CPU")).to_be_visible()
+    open_tab(studio, "Preflight")
+    choose(studio, "Target", "T4")
+    press(studio, "Check")
+    expect(studio).to_contain_text("T4: no blocker")
+    studio.locator(".widget-text:visible input[type=number]").fill("48")
+    press(studio, "Check again")
+    expect(studio).to_contain_text(re.compile("batch 48.*batch_size=48", re.DOTALL))
+    assert fits(studio)
 
     shown = "\n".join(studio.locator(".tpukit-code").all_text_contents())
     verdict = "print('same:', evaluation.metrics == studio.evaluation.metrics, evaluation.count)"

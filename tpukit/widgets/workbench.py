@@ -174,12 +174,21 @@ class Studio(Panel):
         self._profiling.show_panel(ProfilePanel(profile), code)
 
     def preflight(self) -> None:
-        code = (
-            f"report = tk.preflight(lambda: tk.models.{self._kind_of_model()}(train), train,\n"
-            f"                      target={self._target.value!r}, batch_size={self._batch.value})"
+        model = self._kind_of_model()
+
+        def code(target: str, batch_size: int | None) -> str:
+            return (
+                f"report = tk.preflight(lambda: tk.models.{model}(train), train,\n"
+                f"                      target={target!r}, batch_size={batch_size})"
+            )
+
+        first = code(self._target.value, self._batch.value)
+        panel = PreflightPanel(script.run(first, {"train": self.loader.train})["report"])
+        self._checking.show_panel(panel, first)
+        # The panel's own controls check other targets and sizes.
+        panel.on_change = lambda: self._checking.show(
+            panel.body, code(panel.report.target, panel.report.batch_size)
         )
-        report = script.run(code, {"train": self.loader.train})["report"]
-        self._checking.show_panel(PreflightPanel(report), code)
 
     def _trained(self) -> Run:
         if self.run is None:
