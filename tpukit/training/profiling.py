@@ -48,7 +48,8 @@ def profile_run(run: "Run", step: Callable[..., Any] | None, args: tuple[Any, ..
 
     seconds, compiling = training / steps, clock.seconds["compile"]
     compilations = max(len(run._shapes.seen), watch.compilations if watch else 1)
-    compilations *= bool(compiling)  # An earlier loop may have compiled the step, or none has to.
+    if compilations == 1 and not compiling:  # An earlier loop compiled the step, or none has to.
+        compilations = 0
     again = compiling * (compilations - 1) / max(1, compilations)
     # Only `fit` and `run.batches` see the data arrive.
     waited = clock.seconds["input"] / training if "batch_size" in run.settings else None
