@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import re
 import runpy
 import shutil
@@ -131,6 +132,12 @@ def devices(request, runtimes, monkeypatch):
     yield len(runtime.devices)
     if run := sys.modules.get("tpukit.training.run"):
         run.Run.unfinished = None
+
+
+@pytest.fixture(autouse=True)
+def same_first_weights():
+    """Keras seeds each new layer from Python's generator, and a rare start does not learn."""
+    random.seed(0)
 
 
 @pytest.fixture
