@@ -128,14 +128,21 @@ def test_a_tokenizer_that_an_editor_saved_gives_the_same_ids(tmp_path, file, lin
         ("vocab.json", lambda whole: whole.replace(b":1,", b':"1",'), "the id of '!' is '1'"),
         ("merges.txt", lambda whole: whole.replace(b" ", b"\t\t?"), "line 2 does not join"),
         ("merges.txt", lambda whole: whole.decode().encode("utf-16"), "utf-8"),
-        ("merges.txt", lambda whole: b"".join(whole.splitlines(True)[:-1]), "ends before"),
-        ("merges.txt", lambda _: b"", "ends before"),
     ],
 )
 def test_a_damaged_tokenizer_names_the_file_at_fault(tmp_path, file, damage, message):
     write_tokenizer(tmp_path, file)
     (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
     with pytest.raises(tk.Error, match=f"{file} .*{message}"):
+        tk.models.gpt2_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("lines", [0, -1])
+def test_merges_that_are_cut_short_are_warned_of(tmp_path, lines):
+    write_tokenizer(tmp_path, "merges.txt")
+    path = tmp_path / "merges.txt"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(True)[:lines]))
+    with pytest.warns(tk.Notice, match="merges.txt ends before.*cut short"):
         tk.models.gpt2_tokenizer(tmp_path)
 
 

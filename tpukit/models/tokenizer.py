@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tpukit.errors import Error, require
+from tpukit.errors import Error, require, warn
 from tpukit.models import hub
 
 _END = "<|endoftext|>"
@@ -98,5 +98,8 @@ def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
     after = max(map(ids.__getitem__, made), default=-1) + 1
     token = next((token for token, number in ids.items() if number == after), "")
     if any(token[:cut] in ids and token[cut:] in ids for cut in range(1, len(token))):
-        raise hub.damaged(path, f"it ends before the merge that makes {token!r}")
+        warn(  # No refusal, since someone may have added that word to the vocabulary.
+            f"{path} ends before a merge that makes {token!r}. Unless that token was added by "
+            "hand, the file is cut short and gives the wrong tokens: copy or download it again."
+        )
     return pairs
