@@ -1,12 +1,17 @@
 """From an op's scopes and call stack to the layer and the line that a user would look at."""
 
 import re
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 _OWN = Path(__file__).parents[1].as_posix()
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*/|^<(frozen|embedded)")
+_STANDARD = re.escape(Path(sysconfig.get_path("stdlib")).as_posix())
+# A trace may come from another machine, whose standard library is elsewhere.
+_LIBRARY = re.compile(
+    rf"/(site|dist)-packages/|^{_STANDARD}/|/lib(64)?/python3[.\d]*t?/|^<(frozen|embedded)"
+)
 _PRIMITIVES = re.compile(
     r"/tensorflow/python/|/keras/src/(backend|ops|utils)/|/torch/(nn/functional|_)"
 )
