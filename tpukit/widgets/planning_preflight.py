@@ -134,6 +134,8 @@ class PreflightPanel(Panel):
     def __init__(self, report: Preflight) -> None:
         super().__init__()
         self.report = report
+        self.changes: dict[str, Any] = {}
+        """The options that its controls have changed since the first report."""
         self._figures, self._remedies = html(), row()
         self._target = labelled(ipywidgets.Combobox, "Target", 170, options=USUAL_TARGETS)
         self._batch = labelled(ipywidgets.IntText, "Batch", 140)
@@ -178,7 +180,9 @@ class PreflightPanel(Panel):
 
     def _check(self, **changes: Any) -> None:
         self._say("Checking. The compiler can take a minute or two.")
-        self._show(self.report._again(**changes))
+        report = self.report._again(**changes)
+        self.changes |= changes
+        self._show(report)
         self.message.value = ""
 
     def _check_again(self) -> None:

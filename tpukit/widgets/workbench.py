@@ -174,21 +174,16 @@ class Studio(Panel):
         self._profiling.show_panel(ProfilePanel(profile), code)
 
     def preflight(self) -> None:
-        model = self._kind_of_model()
+        start = f"report = tk.preflight(lambda: tk.models.{self._kind_of_model()}(train), train,"
+        options = {"target": self._target.value, "batch_size": self._batch.value}
 
-        def code(target: str, batch_size: int | None) -> str:
-            return (
-                f"report = tk.preflight(lambda: tk.models.{model}(train), train,\n"
-                f"                      target={target!r}, batch_size={batch_size})"
-            )
+        def code(**changes: Any) -> str:
+            written = (f"{name}={value!r}" for name, value in (options | changes).items())
+            return f"{start}\n                      {', '.join(written)})"
 
-        first = code(self._target.value, self._batch.value)
-        panel = PreflightPanel(script.run(first, {"train": self.loader.train})["report"])
-        self._checking.show_panel(panel, first)
-        # The panel's own controls check other targets and sizes.
-        panel.on_change = lambda: self._checking.show(
-            panel.body, code(panel.report.target, panel.report.batch_size)
-        )
+        panel = PreflightPanel(script.run(code(), {"train": self.loader.train})["report"])
+        self._checking.show_panel(panel, code())
+        panel.on_change = lambda: self._checking.show(panel.body, code(**panel.changes))
 
     def _trained(self) -> Run:
         if self.run is None:
