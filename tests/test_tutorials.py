@@ -57,7 +57,11 @@ def test_a_tutorial_passes_nbval(notebook, count, tmp_path, monkeypatch):
     # Lax, since strict mode cannot follow a live display: cells marked NBVAL_CHECK_OUTPUT count.
     assert "NBVAL_CHECK_OUTPUT" in notebook.read_text()
     copy = tmp_path / notebook.name
-    copy.write_bytes(notebook.read_bytes())
+    text = notebook.read_text("utf-8")
+    if count > 1:  # Only JAX takes the number of simulated devices from the environment.
+        text = text.replace('framework=\\"torch\\")', f'framework=\\"torch\\", devices={count})')
+        text = text.replace("simulated = 2", f"simulated = {count}")
+    copy.write_text(text, "utf-8")
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "-q", copy]
     variables = os.environ | {"TPUKIT_DISPLAY": "widgets", "JAX_NUM_CPU_DEVICES": str(count)}
     del variables["KERAS_BACKEND"]  # Each tutorial chooses its own.

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -170,7 +171,8 @@ def _enough_threads(found: Environment) -> Iterator[None]:
     A collective holds one thread of each device. In JAX 0.10 a full queue of steps holds another,
     and with no thread left the collective times out, which aborts the process.
     """
-    devices = sys.modules["jax"].config.jax_num_cpu_devices
+    forced = re.findall(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    devices = max([sys.modules["jax"].config.jax_num_cpu_devices, *map(int, forced)])
     too_few = found.accelerator == "cpu" and devices > 1 and found.cpu_cores < 2 * devices
     if raised := too_few and "PJRT_NPROC" not in os.environ:
         os.environ["PJRT_NPROC"] = str(2 * devices)
