@@ -3,8 +3,8 @@
     python benchmarks/gpt.py [--repeats 25] [--steps 6]
 
 All start from the same weights, and train with Adam in float32 on 16 x 128 bytes a step of Python's
-language reference. `fit` has its defaults. Each peer takes the batch whole, and in eight parts
-whose gradients are added up, and is judged at the better of the two. After a first step each, they
+language reference. `fit` has its defaults. Each peer takes the batch whole, and in two, four and
+eight parts whose gradients are added up, and is judged at its best. After a first step each, they
 take short turns, since a shared machine's speed drifts. A ratio is the median of those of the
 rounds.
 """
@@ -27,7 +27,7 @@ from torch.nn import functional
 import tpukit as tk
 
 BATCH, LENGTH, RATE = 16, 128, 1e-3
-PARTS = (1, 8)
+PARTS = (1, 2, 4, 8)
 OURS = "tk.fit", "its own"
 
 

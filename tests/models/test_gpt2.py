@@ -61,9 +61,9 @@ def test_the_cpu_product_has_the_usual_gradients(shape):
 
 @pytest.mark.parametrize(
     ("shape", "cores", "parts"),
-    [((16, 128), 2, 8), ((16, 128), 64, 1), ((7, 128), 2, 1), ((6, 128), 2, 3), ((2, 1024), 2, 2)],
+    [((16, 128), 1, 8), ((16, 128), 4, 8), ((16, 128), 8, 1), ((7, 128), 2, 1), ((2, 1024), 2, 2)],
 )
-def test_a_cpu_gets_equal_parts_that_fill_its_cores(shape, cores, parts, monkeypatch):
+def test_a_small_cpu_gets_equal_parts_whatever_its_cores(shape, cores, parts, monkeypatch):
     monkeypatch.setattr(products, "usable_cores", lambda: cores)
     assert products.parts_on_cpu({"x": np.zeros(shape)}) == parts
 
@@ -77,8 +77,8 @@ def test_the_parts_that_a_cpu_gets_change_only_rounding(folder, tmp_path, monkey
         flax_nnx, "accumulate", lambda *a, **k: asked.append(k["parts"]) or accumulate(*a, **k)
     )
 
-    def train(tokens_a_core, steps=2, loss=None, **options):
-        monkeypatch.setattr(products, "_TOKENS_A_CORE", tokens_a_core)
+    def train(part_tokens, steps=2, loss=None, **options):
+        monkeypatch.setattr(products, "_PART_TOKENS", part_tokens)
         model = tk.models.gpt2(pretrained=folder, **options)
         run = tk.fit(model, data, steps=steps, batch_size=4, optimizer=optax.sgd(0.1), loss=loss)
         return asked[-1], values(run) if steps else None, model.tokens.embedding[...]

@@ -9,7 +9,8 @@ from jax.lax import optimization_barrier
 from tpukit.data.batch import Batch
 from tpukit.hardware.cores import usable_cores
 
-_TOKENS_A_CORE = 128
+_PART_TOKENS = 256
+_MOST_CORES = 4  # As on Colab and Kaggle. So small a part may not keep more of them busy.
 
 
 def device_kind() -> str:
@@ -19,13 +20,13 @@ def device_kind() -> str:
 
 
 def parts_on_cpu(batch: Batch) -> int:
-    """The most equal parts of a batch of tokens that still keep every core busy.
+    """Into how many equal parts to cut a batch of tokens.
 
     A whole batch outgrows the caches, and the system maps so much memory afresh at every step.
     """
     rows, length = batch["x"].shape
-    most = rows * length // (_TOKENS_A_CORE * usable_cores())
-    return max(parts for parts in range(1, rows + 1) if rows % parts == 0 and parts <= max(most, 1))
+    most = rows * length // _PART_TOKENS if usable_cores() <= _MOST_CORES else 1
+    return max(parts for parts in range(1, max(most, 1) + 1) if rows % parts == 0)
 
 
 def product_in_float32(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
