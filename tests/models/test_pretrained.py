@@ -31,6 +31,12 @@ def test_shards_prefixes_masks_and_half_precision_load(tmp_path, half):
     np.testing.assert_allclose(bias, WEIGHTS["h.1.attn.c_attn.bias"], rtol=0.01)
 
 
+def test_the_embeddings_load_under_the_name_of_the_head(tmp_path):
+    stored = {name.replace("wte", "lm_head"): value for name, value in WEIGHTS.items()}
+    model = tk.models.gpt2(pretrained=write_model(tmp_path, stored))
+    np.testing.assert_array_equal(model.tokens.embedding[...], WEIGHTS["wte.weight"])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -38,8 +38,7 @@ _MODULES = {
     "mlp_in": "mlp.c_fc",
     "mlp_out": "mlp.c_proj",
 }
-# Stored causal masks, and a second name for the embeddings.
-_NOT_WEIGHTS = (".attn.bias", ".attn.masked_bias", "lm_head.weight")
+_CAUSAL_MASKS = (".attn.bias", ".attn.masked_bias")
 
 
 def read_settings(source: hub.Pretrained) -> dict[str, Any]:
@@ -74,8 +73,10 @@ def read_weights(source: hub.Pretrained, layers: int, shapes: Any) -> Any:
             except (OSError, SafetensorError) as error:
                 raise hub.damaged(path, error) from error
             for name in list(file.keys()):
-                if not name.endswith(_NOT_WEIGHTS):
+                if not name.endswith(_CAUSAL_MASKS):
                     unread[name.removeprefix("transformer.")] = file, name
+        if head := unread.pop("lm_head.weight", None):
+            unread.setdefault("wte.weight", head)  # One array, saved under either name or both.
 
         def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name not in unread:
