@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from types import FrameType, ModuleType
 
+_NOT_THE_USERS = ("tpukit", "contextlib", "functools")
+
 
 class Error(Exception):
     """A refusal. The message says what tpukit got, why that fails and what to do next."""
@@ -25,7 +27,7 @@ def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the user's own code."""
     level = 2
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("tpukit", "contextlib"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, Notice, stacklevel=level)
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import tpukit as tk
 from tests.data.makers import whole, write
 from tests.support import serving
+from tpukit.data.adapt import as_data_like
 from tpukit.data.decoding import decode_text
 from tpukit.data.loading import column_names, kind_of
 from tpukit.data.tables import reading
@@ -272,6 +273,64 @@ def test_a_run_encodes_later_tables_by_name():
         run.evaluate(later.assign(y="s"))
     with pytest.raises(tk.Error, match="no column 'v' as the training data has"):
         run.predict(later.drop(columns="V"))
+
+
+@pytest.fixture
+def later(table, tmp_path):
+    """The inputs that a run trained on one file takes from another."""
+
+    def later(training, content, **options):
+        learned = json.loads(json.dumps(table(training, **options)._learned()))
+        path = write(tmp_path, {"later.csv": content}) / "later.csv"
+        return whole(as_data_like(path, learned, labelled=False))["x"].tolist()
+
+    return later
+
+
+EUROPEAN = "price|joined|kind\n1.234,5|31/01/2024|a\n2,25|01/02/2024|b\n7|05/06/2023|a\n"
+AMERICAN = "price|joined|kind\n1,234.5|01/31/2024|a\n2.25|02/01/2024|b\n7|06/05/2023|a\n"
+UNCLEAR = "price|joined|kind\n1.500|03/01/2024|a\n2.250|01/02/2024|b\n7|05/06/2023|a\n"
+
+
+@pytest.mark.parametrize(
+    ("training", "options", "row", "meaning"),
+    [
+        (EUROPEAN, {}, "1.234|01/02/2024", "1234|2024-02-01"),
+        (EUROPEAN, {}, "1,500|01/02/2024", "1.5|2024-02-01"),
+        (AMERICAN, {}, "1,234|01/02/2024", "1234|2024-01-02"),
+        (UNCLEAR, {"decimal": ",", "day_first": False}, "1.234|01/02/2024", "1234|2024-01-02"),
+        (AMERICAN.replace("/", "."), {}, "7|01.02.2024", "7|2024-01-02"),
+    ],
+)
+def test_a_short_later_file_is_read_as_the_training_file(later, training, options, row, meaning):
+    with pytest.warns(tk.Notice, match="line 2.*two things.*as the training data was") as notices:
+        found = later(training, f"price|joined\n{row}", **options)
+    assert {notice.filename for notice in notices} == {__file__}
+    assert found == later(training, f"price|joined\n{meaning}", **options)
+
+
+@pytest.mark.filterwarnings("error::tpukit.Notice")
+@pytest.mark.parametrize(
+    ("training", "row", "meaning"),
+    [
+        (EUROPEAN, "12.5|01/31/2024", "12,5|2024-01-31"),
+        (EUROPEAN, "7|01/01/2024", "7|2024-01-01"),
+        (AMERICAN, "1.500|01.02.2024", "1.5|2024-02-01"),
+    ],
+)
+def test_a_later_file_that_is_clear_speaks_for_itself(later, training, row, meaning):
+    assert later(training, f"price|joined\n{row}") == later(training, f"price|joined\n{meaning}")
+
+
+def test_a_file_from_elsewhere_takes_no_habits(later):
+    plain = later(EUROPEAN, "price|joined\n1,5|2024-02-01")
+    assert later(EUROPEAN, "price,joined\n1.500,2024-02-01") == plain
+    way_out = r"Pass day_first=True.*tk.data.table\(source, label=None, \.\.\.\)"
+    for content in ("price,joined\n7,01/02/2024", "price|joined|left\n7|01/02/2024|03/31/2024"):
+        with pytest.raises(tk.Error, match=way_out):
+            later(EUROPEAN, content)
+    with pytest.raises(tk.Error, match=r"Its columns are 'price', 'day'\.$"):
+        later(EUROPEAN, "price|day\n7|2024-02-01")
 
 
 @pytest.mark.slow

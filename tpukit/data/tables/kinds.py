@@ -27,15 +27,19 @@ class Table:
         self._categories: dict[str, tuple[list[str], np.ndarray]] = {}
 
     @cached_property
-    def _decimal(self) -> str | None:
-        marks = set().union(*(column.decimal_marks() for column in self.columns.values()))
-        return marks.pop() if len(marks) == 1 else None
+    def decimal_marks(self) -> set[str]:
+        return set().union(*(column.decimal_marks() for column in self.columns.values()))
+
+    @property
+    def decimal(self) -> str | None:
+        """The decimal mark, if the columns prove one."""
+        return next(iter(self.decimal_marks)) if len(self.decimal_marks) == 1 else None
 
     def values(self, name: str, kind: str) -> np.ndarray:
         """A column's numbers, or its dates as days. Missing ones are NaN."""
         if (name, kind) not in self._values:
             column = self.columns[name]
-            found = column.numbers(self._decimal) if kind == "number" else column.days()
+            found = column.numbers(self.decimal) if kind == "number" else column.days()
             self._values[name, kind] = found
         return self._values[name, kind]
 

@@ -12,6 +12,7 @@ from tpukit.data.dataset import Dataset
 from tpukit.data.source import Learned, Report, Source
 from tpukit.data.tables import features, targets
 from tpukit.data.tables.cells import Cells
+from tpukit.data.tables.habits import habits_of, with_habits
 from tpukit.data.tables.kinds import Table
 from tpukit.data.tables.reading import Layout, read_cells
 from tpukit.data.tables.values import Conventions
@@ -74,14 +75,27 @@ def table(
     return Dataset(rows, cells.name, names, _named=True)
 
 
-def later_table(frame: Any, encoding: Learned, labelled: bool) -> Dataset:
-    """A DataFrame or file given to a trained run. What its columns are was settled in training."""
-    cells = read_cells(frame, Layout())
-    values, label = Table(cells, Conventions(missing=tuple(encoding["missing"]))), None
-    if labelled and encoding["label"] is not None:
-        label = cells.need(encoding["label"], "to be the label")
-        values = _labelled_rows(values, label, encoding["task"], "raise")
-    rows, names = _Rows(values, {}, {}).with_labels(label, encoding["task"], None)
+def later_table(source: Any, encoding: Learned, labelled: bool) -> Dataset:
+    """A DataFrame or file given to a trained run, read and encoded as the training table was."""
+    try:
+        cells = read_cells(source, Layout())
+        values = Table(cells, Conventions(missing=tuple(encoding["missing"])))
+        values, label = with_habits(values, encoding.get("habits")), None
+        if labelled and encoding["label"] is not None:
+            label = cells.need(encoding["label"], "to be the label")
+            values = _labelled_rows(values, label, encoding["task"], "raise")
+        rows, names = _Rows(values, {}, {}, given=encoding).with_labels(
+            label, encoding["task"], None
+        )
+        rows.check()
+    except Error as error:
+        if not any(f"{option}=" in str(error) for option in table.__kwdefaults__ or ()):
+            raise
+        label = encoding["label"] if labelled else None
+        raise Error(
+            f"{error} A run takes no such option, so give it the table opened with one: "
+            f"tk.data.table(source, label={label!r}, ...)."
+        ) from None
     return Dataset(rows, cells.name, names, _named=True)
 
 
@@ -161,12 +175,22 @@ class _Rows(Source):
             )
         rows = np.arange(len(self)) if self.teachers is None else self.teachers
         found = [features.learn(self.values, name, kind, rows) for name, kind in self.kinds.items()]
-        missing = list(self.values.conventions.missing)
-        return {"label": self.label, "task": self.task, "missing": missing, "features": found}
+        dates = [name for name, kind in self.kinds.items() if kind == "date"]
+        return {
+            "label": self.label,
+            "task": self.task,
+            "missing": list(self.values.conventions.missing),
+            "habits": habits_of(self.values, dates),
+            "features": found,
+        }
 
     @cached_property
     def _encoders(self) -> list[features.Encoder]:
         return [features.Encoder(self.values, feature) for feature in self._encoding["features"]]
+
+    def check(self) -> None:
+        """Report a column that is absent or misread now, and not at the first batch."""
+        self._encoders  # noqa: B018
 
     def __len__(self) -> int:
         return len(self.values.cells)
@@ -213,7 +237,7 @@ class _Rows(Source):
             missing = values.conventions.missing + extra
             values = Table(values.cells, replace(values.conventions, missing=missing))
         rows = replace(self, values=values, given=encoding)
-        rows._encoders  # noqa: B018 (A column that is absent or misread is reported now.)
+        rows.check()
         if self.label is None or encoding["task"] in (self.task, "auto"):
             return replace(data, _source=rows)
         # A few rows may look like classes where the training data were amounts, or the reverse.

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tpukit.data.labels import NARROW
 from tpukit.data.tables.cells import Cells
-from tpukit.errors import Error
+from tpukit.errors import Error, warn
 
 MISSING = ("", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "#n/a", "?", "-", "–", "—", "\\n")
 _ALSO_MISSING_NUMBERS = (
@@ -59,6 +59,9 @@ class Conventions:
     decimal: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] = ()
+    usual_decimal: str | None = None
+    usual_day_first: bool | None = None
+    """These two are the training file's. They settle only what the values leave open."""
 
 
 class Column:
@@ -160,8 +163,12 @@ class Column:
         if (point & ~comma).any() or (comma & ~point).any():
             return "." if point[self.codes].sum() >= comma[self.codes].sum() else ","
         # A point alone is the decimal mark, except in the files of countries that use a comma.
-        unclear = point & matches(self._bare, "[.,]" if self.cells.separator == ";" else ",")
-        if file_decimal is None and unclear.any():
+        usual = self.conventions.usual_decimal
+        marks = "[.,]" if self.cells.separator == ";" or usual == "," else ","
+        if file_decimal is None and (unclear := point & matches(self._bare, marks)).any():
+            if usual is not None:
+                self._warn_of_habit(unclear, f'decimal="{usual}"')
+                return usual
             raise Error(
                 f"{self.first(unclear)}, and nothing shows whether that mark is for decimals or "
                 'thousands. Pass decimal="." or decimal=",".'
@@ -192,7 +199,7 @@ class Column:
             times = self.raw.cast(pa.timestamp("ms"), safe=False).cast(pa.int64())
             return times.cast(pa.float64()).to_numpy(zero_copy_only=False) / 86_400_000
         present = ~self.absent(among_numbers=True)
-        day_first = self._day_first()
+        day_first = self.day_first()
         days = np.full(len(present), np.nan)
         for index, text in enumerate(self.spellings.to_pylist()):
             if present[index] and self.date_like[index]:
@@ -204,26 +211,49 @@ class Column:
             )
         return days[self.codes]
 
-    def _day_first(self) -> bool:
+    @cached_property
+    def date_parts(self) -> set[tuple[int, str, int]]:
+        """Of the dates that end with the year: the first number, the mark and the second."""
+        if not pa.types.is_large_string(self.raw.type):
+            return set()
+        texts = self.spellings.filter(self._year_last).to_pylist()
+        found = filter(None, map(re.compile(_YEAR_LAST).match, texts))
+        return {(int(match[1]), match[2], int(match[3])) for match in found}
+
+    @cached_property
+    def _year_last(self) -> np.ndarray:
+        return matches(self.spellings, f"^{_YEAR_LAST}")
+
+    def day_orders(self) -> set[bool]:
+        """What some date here proves: True that the day comes first, False that the month does."""
+        proofs = (((True, first), (False, second)) for first, _, second in self.date_parts)
+        return {order for pair in proofs for order, number in pair if number > 12}
+
+    def day_first(self) -> bool:
         if self.conventions.day_first is not None:
             return self.conventions.day_first
-        unclear = matches(self.spellings, f"^{_YEAR_LAST}")
-        found = filter(
-            None, map(re.compile(_YEAR_LAST).match, self.spellings.filter(unclear).to_pylist())
-        )
-        parts = [(int(match[1]), match[2], int(match[3])) for match in found]
-        days = sum(first > 12 for first, _, _ in parts)
-        months = sum(second > 12 for _, _, second in parts)
-        if days or months or all(mark == "." or a == b for a, mark, b in parts):
-            if days and months:
-                raise Error(
-                    f"{self.first(unclear)}, and the column has dates both with the day first and "
-                    "with the month first. Write them all as 2024-01-31."
-                )
-            return not months
+        unclear, orders = self._year_last, self.day_orders()
+        if len(orders) > 1:
+            raise Error(
+                f"{self.first(unclear)}, and the column has dates both with the day first and "
+                "with the month first. Write them all as 2024-01-31."
+            )
+        usual = self.conventions.usual_day_first
+        open_marks = {mark for first, mark, second in self.date_parts if first != second}
+        if orders or not open_marks or (open_marks == {"."} and usual is not False):
+            return False not in orders
+        if usual is not None:
+            self._warn_of_habit(unclear, f"day_first={usual}")
+            return usual
         raise Error(
             f"{self.first(unclear)}, and no date there shows whether the day or the month comes "
             "first. Pass day_first=True or day_first=False."
+        )
+
+    def _warn_of_habit(self, unclear: np.ndarray, option: str) -> None:
+        warn(
+            f"{self.first(unclear)}, which could mean two things. Reading it with {option}, as "
+            "the training data was. To choose for yourself, open it with tk.data.table."
         )
 
 
