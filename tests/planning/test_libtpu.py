@@ -37,7 +37,7 @@ def wheels(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_version_that_jax_asks_for_goes_to_a_private_folder(wheels, tmp_path, capsys):
     wheels("99.0")
-    with pytest.raises(tk.Error, match="Could not fetch.*compile=False"):
+    with pytest.raises(tk.Error, match="Could not fetch.*index that offers.*compile=False"):
         libtpu.obtain()
     assert not list((tmp_path / "private").iterdir())
 

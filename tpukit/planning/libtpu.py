@@ -97,5 +97,5 @@ def _install(wanted: Requirement, target: Path, final: Path) -> None:
         said = (done.stderr.strip().splitlines() or ["no message"])[-1]
         raise Error(
             f"Could not fetch the TPU compiler, {wanted} ({said}). It needs the internet, which "
-            f"Kaggle turns off by default. {WITHOUT}"
+            f"Kaggle turns off by default, and a package index that offers libtpu. {WITHOUT}"
         )
