@@ -16,6 +16,7 @@ def test_a_preempted_slice_comes_back_in_a_zone_that_has_room(api, pod, waiting)
     api.with_machines, api.publishes_keys = True, False
     mine = pod().create()
     job = waiting.running(mine, restarts=2)
+    until(lambda: job.log(1) == "waiting 1\n")  # What is not fetched yet goes with the machine.
     api.fail(ZONES[0], STOCK_OUT)
     api.preempt("pod")
     until(lambda: waiting.starts == 4)
