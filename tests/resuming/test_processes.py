@@ -53,7 +53,9 @@ def test_a_live_run_is_followed_and_guarded_and_a_killed_one_taken_over(folder):
         first = opened.step
         while opened.progress().step < first + 30 or opened.step < stored(folder)[0].step + 8:
             time.sleep(0.05)
-        assert opened.progress().curves["loss"].values[0] == 1
+        curve = opened.progress().curves["loss"]
+        merged = np.arange(1, 2 * curve.steps[0])  # A long run's points are means of several steps.
+        assert curve.values[0] == pytest.approx(np.mean(1 / merged))
         process.kill()  # Not yet waited for, so it lingers as a zombie.
         assert opened.wait().status == "killed"
         with tk.Run(folder, resume=True) as run:
