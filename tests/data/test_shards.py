@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from fsspec.registry import _registry
 
 import tpukit as tk
 from tests.data.makers import example, feed, framed, picture, whole, write, write_shards
@@ -155,6 +156,7 @@ def test_a_missing_package_gets_its_install_line(monkeypatch, tmp_path):
     for module in ("gcsfs", "s3fs", "openpyxl"):
         monkeypatch.setitem(sys.modules, module, None)
     for protocol, package in (("gs", "gcsfs"), ("s3", "s3fs")):
+        monkeypatch.delitem(_registry, protocol, raising=False)  # If an earlier test imported it.
         with pytest.raises(tk.Error, match=f"pip install {package}"):
             tk.data.load(f"{protocol}://bucket/*.tfrecord")
     with pytest.raises(tk.Error, match="pip install openpyxl"):
