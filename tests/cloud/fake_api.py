@@ -24,6 +24,7 @@ PREEMPTED_EARLY = 3, 'Cloud TPU was in state "PREEMPTED" while creating'
 QUOTA = 8, "Quota limit 'TPUV6EPerProjectPerZoneForTPUAPI' has been exceeded. Limit: 0"
 _PATH = re.compile(r"/v2/(projects/[^/]+)/locations(?:/([^/]+)/(\w+)(?:/([^/:]+))?(?::(\w+))?)?")
 _WAITING = ("WAITING_FOR_RESOURCES", "PROVISIONING")
+_IDS = itertools.count(1000)  # Never used twice: babysitters file host keys by id, in one cache.
 
 
 class Refused(Exception):
@@ -36,7 +37,7 @@ class FakeApi:
         self.nodes, self.queues, self.machines, self.operations = {}, {}, {}, {}
         self.requests, self.created, self.unreachable = [], [], set()
         self.with_machines, self.publishes_keys, self.queue_moves = False, True, True
-        self.lock, self._ids = threading.RLock(), itertools.count(1000)
+        self.lock = threading.RLock()
         self._failures, self._request_ids = defaultdict(deque), {}
         api = self
 
@@ -160,7 +161,7 @@ class FakeApi:
         return self._act(full, verb or "update", body)
 
     def _operation(self, target, finish):
-        name = f"{target.rsplit('/', 2)[0]}/operations/operation-{next(self._ids)}"
+        name = f"{target.rsplit('/', 2)[0]}/operations/operation-{next(_IDS)}"
         self.operations[name] = {
             "target": target,
             "finish": finish,
@@ -201,7 +202,7 @@ class FakeApi:
     def _new_node(self, path, body):
         made = {
             "name": path,
-            "id": str(next(self._ids)),
+            "id": str(next(_IDS)),
             "createTime": datetime.now(UTC).isoformat(),
         }
         self.nodes[path] = body | made | {"state": "CREATING"}
